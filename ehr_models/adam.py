@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+
 
 class Adam:
     """`torch.optim.Adam`, or `AdamW` when given a weight decay.
@@ -36,22 +38,38 @@ class Adam:
         gradients = {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
         for decay in set(self.decay.values()):
             names = [name for name in gradients if self.decay[name] == decay]
-            adam(
-                [self.parameters[name] for name in names],
-                [gradients[name] for name in names],
-                [self.state[f"mean.{name}"] for name in names],
-                [self.state[f"square.{name}"] for name in names],
-                [],
-                [self.state[f"steps.{name}"] for name in names],
-                fused=True,
-                decoupled_weight_decay=decay > 0,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self.lr,
-                weight_decay=decay,
-                eps=1e-8,
-                maximize=False,
+            means, squares, steps = (
+                [self.state[f"{part}.{name}"] for name in names] for part in ("mean", "square", "steps")
             )
+            weights = [self.parameters[name] for name in names]
+            update(weights, [gradients[name] for name in names], means, squares, steps, self.lr, decay)
         for name in gradients:
             self.parameters[name].grad = None
+
+
+def update(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: list[Tensor],
+    lr: Tensor,
+    decay: float = 0.0,
+) -> None:
+    adam(
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        fused=True,
+        decoupled_weight_decay=decay > 0,
+        amsgrad=False,
+        beta1=BETAS[0],
+        beta2=BETAS[1],
+        lr=lr,
+        weight_decay=decay,
+        eps=EPSILON,
+        maximize=False,
+    )

@@ -62,12 +62,17 @@ class Setup(Generic[SplitT]):
     epochs: int = 1
     device: str = "cpu"
     fast_gpu: bool = False  # on a GPU: capture steps as CUDA graphs, with our own kernels and lower precision
+    fast_cpu: bool = False  # on a CPU: take short cuts that change the rounding, such as products in bfloat16
     prunable: bool = False  # whether the model may give up by raising `Hopeless`
     pretrained: Mapping[str, Tensor] | None = None  # the weights of the shared stage that these settings need
 
     @property
     def captures(self) -> bool:
         return self.fast_gpu and self.device.startswith("cuda")
+
+    @property
+    def fast(self) -> bool:
+        return self.fast_cpu if self.device == "cpu" else self.fast_gpu
 
 
 class Model(Protocol):

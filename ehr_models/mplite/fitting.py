@@ -4,6 +4,8 @@ Shapes: B patients, O outputs, A answers.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,7 +14,10 @@ from torch import Tensor, nn
 
 from ehr_models.adam import Adam
 from ehr_models.mplite.batches import Batch, Batcher, Shape
+from ehr_models.mplite.linear import CodeLayer, Linear
 from ehr_models.mplite.recurrence import Recurrence
+from ehr_models.mplite.row_adam import RowAdam
+from ehr_models.precision import has_bf16
 from ehr_models.protocol import Scores, Setup
 from ehr_models.ragged import Ragged
 from ehr_models.replay import Replayed
@@ -25,10 +30,18 @@ def log_odds(answers: Ragged, n_outputs: int) -> Tensor:
     return torch.tensor(np.log((counts + 0.5) / (len(answers) - counts + 0.5)), dtype=torch.float32)
 
 
-def cross_entropies(logits_BO: Tensor, batch: Batch) -> Tensor:
+def cross_entropies(logits_BO: Tensor, batch: Batch, chances_BO: Tensor | None = None) -> Tensor:
     """Each patient's binary cross-entropy, summed over outputs: sum(softplus(z)) - sum(z where the answer is 1)."""
     answered_A = logits_BO[batch.answer_owners_A, batch.answers_A]
-    return F.softplus(logits_BO).sum(1).index_add_(0, batch.answer_owners_A, answered_A, alpha=-1)
+    return _softplus_sums(logits_BO, chances_BO).index_add_(0, batch.answer_owners_A, answered_A, alpha=-1)
+
+
+def _softplus_sums(logits_BO: Tensor, chances_BO: Tensor | None) -> Tensor:
+    """softplus(z) = -log(1 - sigmoid(z)). From a sigmoid at hand that is quicker, but it ends at z = 16."""
+    if chances_BO is not None and float(chances_BO.max()) < 1:
+        against_BO = np.subtract(1, chances_BO.numpy())
+        return -torch.from_numpy(np.log(against_BO, out=against_BO)).sum(1)
+    return F.softplus(logits_BO).sum(1)
 
 
 class Fitting(TorchModel, ABC):
@@ -41,10 +54,14 @@ class Fitting(TorchModel, ABC):
         self.total_loss = torch.zeros((), device=self.device)
         self.minus_one = torch.full((1,), -1.0, device=self.device)
         self.step = Replayed(self._steps, self.device, capture=setup.captures)
-        self.fill = setup.captures
+        self.fill, self.fast_cpu = setup.captures, setup.fast and setup.device == "cpu"
         for module in network.modules():
             if isinstance(module, Recurrence):
                 module.fused = setup.captures
+            if isinstance(module, Linear):
+                module.bf16 = self.fast_cpu and has_bf16(self.device)
+        layers = network.named_modules() if self.fast_cpu else ()
+        self.by_rows = {f"{name}.weight": one for name, one in layers if isinstance(one, CodeLayer)}
 
     @abstractmethod
     def rate(self, epoch: int) -> float: ...
@@ -59,10 +76,20 @@ class Fitting(TorchModel, ABC):
         self.network.train()
         self.optimizer.lr.fill_(rate)
         self.total_loss.zero_()
-        with self.step.epoch(seed):
+        with self.step.epoch(seed), self._updating_rows(len(runs)):
             for run in runs:
                 self.step(*run)
         return {"loss": self.total_loss / sum(len(packed) for packed, _, _ in runs), "lr": rate}
+
+    @contextmanager
+    def _updating_rows(self, steps: int) -> Iterator[None]:
+        self.row_updates = [RowAdam(self.optimizer, name, steps) for name in self.by_rows]
+        for layer, updates in zip(self.by_rows.values(), self.row_updates, strict=True):
+            layer.updates = updates
+        yield
+        for layer, updates in zip(self.by_rows.values(), self.row_updates, strict=True):
+            updates.finish()
+            layer.updates = None
 
     def _steps(self, packed: Tensor, weights: Tensor, shape: Shape) -> None:
         for one, weights_B in zip(packed, weights, strict=True):
@@ -72,11 +99,13 @@ class Fitting(TorchModel, ABC):
         batch = self.batcher.unpack(packed, shape)
         logits_BO = self.training_logits(batch)
         with torch.no_grad():
-            self.total_loss += cross_entropies(logits_BO, batch) @ weights_B
             # The gradient is sigmoid(z) - y, so the dense y is never formed.
             errors_BO = logits_BO.sigmoid()
+            self.total_loss += cross_entropies(logits_BO, batch, errors_BO if self.fast_cpu else None) @ weights_B
             places_A = batch.answers_A.add(batch.answer_owners_A, alpha=errors_BO.shape[1])
             errors_BO.view(-1).index_add_(0, places_A, self.minus_one.expand(shape.answers))
             errors_BO *= weights_B[:, None]
         logits_BO.backward(errors_BO)
+        for updates in self.row_updates:
+            updates.step()
         self.optimizer.step()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ehr_models.dropout import Dropout
 from ehr_models.mplite.backbones import Backbone
 from ehr_models.mplite.batches import Batch, Batcher
 from ehr_models.mplite.fitting import log_odds
@@ -31,7 +32,7 @@ class Network(nn.Module):
         self.lab_width = lab_width
         if self.lab_input in ("pretrained", "random"):
             self.encoder = Linear(self.n_labs, lab_width).requires_grad_(False)
-        self.dropout = nn.Dropout(settings["dropout"])
+        self.dropout = Dropout(settings["dropout"])
         # W in two parts, so that no gradient is computed for the frozen h.
         self.from_history = Linear(backbone.width, n_outputs, fan_in=backbone.width + lab_width)
         if lab_width:
@@ -66,7 +67,5 @@ class Network(nn.Module):
         return F.relu(self.encoder.of_multi_hot(labs.codes_N, labs.visits))
 
     def forward(self, batch: Batch, labs_BL: Tensor) -> Tensor:
-        logits_BO = self.from_history(self.dropout(self.backbone(batch)))
-        if self.lab_input != "none":
-            logits_BO = logits_BO + self.from_labs(self.dropout(labs_BL))
-        return logits_BO
+        history_BH = self.dropout(self.backbone(batch))
+        return self.from_history(history_BH, *([(self.from_labs, self.dropout(labs_BL))] if self.lab_width else []))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ehr_models.dropout import Dropout
 from ehr_models.mplite.linear import Linear
 from ehr_models.mplite.segments import Segments
 
@@ -61,7 +62,7 @@ class TransformerLayer(nn.Module):
         self.output = Linear(size, size)
         self.feed_forward = nn.Sequential(Linear(size, inner_size), activation, Linear(inner_size, size))
         self.attention_norm, self.feed_forward_norm = nn.LayerNorm(size), nn.LayerNorm(size)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, rows_RD: Tensor, segments: Segments, *, first_only: bool = False) -> Tensor:
         """With `first_only`, only each segment's first row is worked out."""

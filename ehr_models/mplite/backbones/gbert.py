@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ehr_models.dropout import Dropout
 from ehr_models.mplite.backbones.attention import HEADS, TransformerLayer, whole_heads
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.graphs import Graph, Neighbourhood
@@ -60,7 +61,7 @@ class GBERT(Backbone):
         dropout = settings["backbone_dropout"]
         self.ontology = Ontology(tree_paths(vocabulary.codes), size)
         self.cls = embedding(1, size)
-        self.enter = nn.Sequential(nn.LayerNorm(size), nn.Dropout(dropout))
+        self.enter = nn.Sequential(nn.LayerNorm(size), Dropout(dropout))
         self.lower, self.upper = (TransformerLayer(size, size, nn.GELU(), dropout, norm_first=True) for _ in range(2))
         self.output = Linear(size, size)
 

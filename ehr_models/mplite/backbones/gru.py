@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import Linear
+from ehr_models.mplite.linear import CodeLayer
 from ehr_models.mplite.recurrence import Recurrence
 from ehr_models.mplite.samples import Vocabulary
 from ehr_models.protocol import Settings
@@ -14,7 +14,7 @@ class GRU(Backbone):
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__(vocabulary, settings)
         self.width = settings["backbone_size"]
-        self.inputs = Linear(len(vocabulary.codes), 3 * self.width, fan_in=self.width)
+        self.inputs = CodeLayer(len(vocabulary.codes), 3 * self.width, fan_in=self.width)
         self.recurrence = Recurrence(self.width)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -6,8 +6,9 @@ v_t = E x_t        alpha = softmax(w . g_t)        beta_t = tanh(W h_t + b)     
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ehr_models.dropout import Dropout
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import States, embedding
 from ehr_models.mplite.batches import Batch
@@ -24,7 +25,7 @@ class RETAIN(Backbone):
         super().__init__(vocabulary, settings)
         self.width = size = settings["backbone_size"]
         self.codes = embedding(len(vocabulary.codes), size)
-        self.dropout = nn.Dropout(settings["backbone_dropout"])
+        self.dropout = Dropout(settings["backbone_dropout"])
         self.alpha_states, self.beta_states = States(size, size, reverse=True), States(size, size, reverse=True)
         self.alpha, self.beta = Linear(size, 1, bias=False), Linear(size, size)
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ehr_models.dropout import Dropout
 from ehr_models.mplite.backbones.attention import attend
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import LastLSTM, embedding
@@ -27,7 +28,7 @@ class Timeline(Backbone):
         n_codes, size = len(vocabulary.codes), settings["embedding_size"]
         self.width = 2 * settings["backbone_size"]
         self.codes = embedding(n_codes, size)
-        self.dropout = nn.Dropout(settings["backbone_dropout"])
+        self.dropout = Dropout(settings["backbone_dropout"])
         self.query_and_key = Linear(size, 2 * size, bias=False)
         self.theta, self.mu = nn.Parameter(torch.ones(n_codes)), nn.Parameter(torch.full((n_codes,), 0.1))
         self.lstm = LastLSTM(size, settings["backbone_size"])
