@@ -26,6 +26,9 @@ class Targets(ABC):
     def metrics(self) -> tuple[str, ...]:
         """The names of the scores. Higher is better for each, and the first is the usual objective."""
 
+    def limits(self, metric: str) -> tuple[float, float]:
+        return 0, 1
+
     @property
     def can_rank_models(self) -> bool:
         """False when the answers leave metrics undefined, as one class alone does."""
@@ -44,6 +47,7 @@ class ClassTargets(Targets):
     """One class per sample. Predictions are probabilities, N by C.
 
     With two classes the second is the positive one. With more, scores are macro averages of one class against the rest.
+    A row of zeros is no answer, and counts as a wrong one.
     """
 
     labels: np.ndarray
@@ -61,7 +65,7 @@ class ClassTargets(Targets):
         return len(np.unique(self.labels)) == len(self.classes)
 
     def resampled_scores(self, predictions: np.ndarray, weights_RN: np.ndarray) -> dict[str, np.ndarray]:
-        chosen_N = predictions.argmax(1)
+        chosen_N = np.where(predictions.any(1), predictions.argmax(1), (self.labels + 1) % len(self.classes))
         per_class = [
             _ranking_scores(self.labels == positive, predictions[:, positive], weights_RN)
             | _decision_scores(self.labels == positive, chosen_N == positive, weights_RN)

@@ -7,6 +7,7 @@ SUBCOMMANDS = {
     "mplite-search": ("studies.mplite_search", "Tune MPLite for next-visit diagnoses or heart failure."),
     "ipdm-search": ("studies.ipdm_search", "Tune IPDM on ADNI, ICU vital signs or your own table."),
     "mplite-table": ("studies.mplite_table", "Tabulate ten backbones with and without MPLite."),
+    "ipdm-experiments": ("studies.ipdm_experiments", "Run the IPDM paper's experiments."),
     "describe": ("studies.commands.describe", "Show a cohort's table, without training."),
     "predict": ("studies.commands.predict", "Score new patients with a study's winner."),
     "rerun": ("studies.commands.rerun", "Train a trial again from its run id."),

@@ -23,9 +23,7 @@ OWN_FLAGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecordFlags:
-    task: Task | None = None
-    """What to predict. Default: table with --label, else ad_diagnosis."""
+class ReadingFlags:
     label: str | None = None
     """table: the column to predict."""
     subject: str | None = None
@@ -40,6 +38,12 @@ class RecordFlags:
     """ADNI: all (default), sel, easy, bio, or your own TOML file."""
     stride_hours: float | None = None
     """icu_death: hours between windows (default 1)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordFlags(ReadingFlags):
+    task: Task | None = None
+    """What to predict. Default: table with --label, else ad_diagnosis."""
 
     @property
     def chosen_task(self) -> Task:

@@ -13,6 +13,8 @@ from ehr_models.protocol import Dataset
 from studies.engine.options import RunOptions
 from studies.engine.space import Space
 
+Size = Literal["small", "large"]
+LONGEST_FIRST = ("both", "digits", "embedded", "levels", "bare_digits", "bare_levels")
 SMALL_MODEL_BYTES = 100e6
 # Weights, gradients, Adam's two averages, the best epoch's copy, the loaded model, and a checkpoint twice over.
 COPIES_IN_MEMORY = 14
@@ -20,7 +22,7 @@ COPIES_IN_MEMORY = 14
 
 @dataclass(frozen=True, kw_only=True)
 class Outlook:
-    size: Literal["small", "large"]
+    size: Size
     weight_bytes: int
     trial_bytes: int
     notes: list[str]
@@ -29,7 +31,7 @@ class Outlook:
 
 def look_ahead(space: Space, data: Dataset[Records], options: RunOptions, epochs: int) -> Outlook:
     """Survey each language model and head of the space, with the wording that makes the longest prompts."""
-    wording = next(one for one in ("both", "digits", "levels") if one in space.choices("wording"))
+    wording = min(space.choices("wording"), key=LONGEST_FIRST.index)
     surveys = [
         survey(space.settings({"plm": plm, "head": head, "wording": wording}), data.train, data.valid, data.test)
         for plm, head in product(space.choices("plm"), space.choices("head"))

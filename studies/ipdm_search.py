@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from studies.engine.command import launch
+from studies.engine.folder import Folder
 from studies.engine.space import Range, Space
 from studies.ipdm_data import RecordOptions, load_records
 
@@ -19,13 +20,16 @@ DEMO_PLM = "google/bert_uncased_L-2_H-128_A-2"
 SPACE = {
     "lr": [float(f"{digit}e-{power}") for power in range(7, 0, -1) for digit in (1, 5)],  # the paper's 14
     "template": ["all"],
-    "wording": ["digits", "levels", "both"],
+    "wording": ["digits", "levels", "both", "embedded"],
     "hard_cap": Range(0.5, 1.0),
     "soft_weight": Range(1e-3, 1.0, log=True),
     "schedule": "linear",
 }
 # Most of the 14 rates are hopeless for any one model, so the search opens with those that suit the model's size.
-LIKELY_RATES = {"small": (5e-4, 1e-4), "large": (5e-5, 1e-5)}
+LIKELY_RATES = {
+    "small": {"embedded": (5e-5, 1e-4), "levels": (5e-4, 1e-4), "digits": (5e-4,)},
+    "large": {"embedded": (1e-5, 5e-5), "levels": (5e-5, 1e-5), "digits": (5e-5,)},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +48,7 @@ def study(options: Options, progress: Progress) -> Study:
     # Imported here so that --help need not wait for PyTorch.
     from ehr_models.ipdm.baselines import BASELINES
     from ehr_models.ipdm.model import IPDM
-    from ehr_models.ipdm.settings import PAPER, check_settings
+    from ehr_models.ipdm.settings import DEFAULTS, check_settings
     from ehr_models.ipdm.templates import templates
     from studies.engine.study import Baseline, Study
     from studies.ipdm_outlook import look_ahead
@@ -52,9 +56,11 @@ def study(options: Options, progress: Progress) -> Study:
     from studies.serving.ipdm import export_ipdm
 
     task = options.chosen_task
-    defaults = PAPER | {"template": templates(task)[0]} | ({} if options.data else {"plm": DEMO_PLM})
+    defaults = DEFAULTS | {"template": templates(task)[0]} | ({} if options.data else {"plm": DEMO_PLM})
     plm = str(Path(options.plm).resolve()) if options.plm and Path(options.plm).is_dir() else options.plm
-    space = Space.read(options.space, defaults, SPACE, plm=plm).expanding("template", "all", templates(task))
+    # A study goes on with the wordings that it began with, whatever a later release adds.
+    usual = SPACE | {"wording": Folder(options.folder).stored_space().get("wording", SPACE["wording"])}
+    space = Space.read(options.space, defaults, usual, plm=plm).expanding("template", "all", templates(task))
     space.check(check_settings)
     data = load_records(options, progress)
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
@@ -62,8 +68,9 @@ def study(options: Options, progress: Progress) -> Study:
     opening = {key: defaults[key] for key in ("template", "hard_cap", "soft_weight")}
     first = [
         opening | {"lr": lr, "wording": wording}
-        for wording in ("levels", "digits")
-        for lr in LIKELY_RATES[outlook.size]
+        for wording, rates in LIKELY_RATES[outlook.size].items()
+        for lr in rates
+        if wording in space.choices("wording")
     ]
     return Study(
         model="IPDM",

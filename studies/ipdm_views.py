@@ -67,4 +67,21 @@ def gate(evidence: Evidence) -> Section | None:
     )
 
 
-VIEWS = (templates, expert_load, gate)
+def record_vector(evidence: Evidence) -> Section | None:
+    groups = evidence.grouped(lambda run: "embedded" if run.settings["wording"] == "embedded" else "text alone")
+    if evidence.winner.settings["wording"] != "embedded":
+        return None
+    text = (
+        f"; the best trial on text alone has {number(evidence.score(runs[0]))}"
+        if (runs := groups.get("text alone"))
+        else ""
+    )
+    return Section(
+        "The record vector",
+        f"The {evidence.role} is also given the record's numbers as a vector, which the paper's IPDM is not{text}.",
+        advice="Do not credit the prompt with this score: the record vector may be doing the work. To measure IPDM as "
+        'the paper has it, search without the wording "embedded".',
+    )
+
+
+VIEWS = (templates, expert_load, gate, record_vector)

@@ -45,9 +45,6 @@ class Options(RunOptions):
 
     def check(self) -> None:
         super().check()
-        for flag, value in (("seeds", self.seeds), ("tune", self.tune)):
-            if value is not None and value < 1:
-                raise InputError(f"--{flag} is {value}; give at least 1.")
         if not (self.task and self.head):
             raise InputError("--task and --head each need a value. Give one, or leave the flag out.")
         if self.split_file and len(self.data) > 1:

@@ -1,4 +1,4 @@
-"""What IPDM has to beat. Each tunes itself on folds of the training patients.
+"""What IPDM has to beat. Each tunes itself on folds of the training patients, unless it is given settings.
 
 Shapes: S samples, F features, C classes.
 """
@@ -21,7 +21,7 @@ Predict = Callable[[np.ndarray], np.ndarray]  # from values, S by F, to probabil
 
 class Baseline(Untrained):
     def __init__(self, setup: Setup[Records]) -> None:
-        self.train, self.seed = setup.train, setup.seed
+        self.train, self.seed, self.settings = setup.train, setup.seed, setup.settings
         self.labels_S = setup.train.targets.labels
         self.fitted = self.fit()
 
@@ -71,7 +71,7 @@ class Logistic(Baseline):
                 for rest, held in folds
             )
 
-        model = fitted(min(self.STRENGTHS, key=held_out_loss), slice(None))
+        model = fitted(self.settings.get("strength") or min(self.STRENGTHS, key=held_out_loss), slice(None))
         return lambda values_SF: self._every_class(model.predict_proba(numeric(values_SF, columns)))
 
 
@@ -110,8 +110,8 @@ class BoostedTrees(Baseline):
                 random_state=self.seed,
             ).fit(some, self.labels_S[rows])
 
-        leaves, trees = self.LEAVES[0], 100
-        if folds:
+        leaves, trees = self.settings.get("leaves", self.LEAVES[0]), self.settings.get("trees", 100)
+        if folds and not self.settings:
             losses = np.zeros((len(self.LEAVES), self.MOST_TREES))
             for curve, size in zip(losses, self.LEAVES, strict=True):
                 for rest, held in folds:

@@ -78,16 +78,22 @@ def _config_and_tokenizer(plm: str) -> tuple[Any, Any]:
 
 
 def _read(kind: str, plm: str, **options: Any) -> Any:
+    remedy = (
+        "Give --plm a hub name that this machine can download, or a folder with the model's config.json, tokenizer "
+        "files and model.safetensors."
+    )
+    return from_pretrained(kind, plm, remedy, **options)
+
+
+def from_pretrained(kind: str, name: str, remedy: str, **options: Any) -> Any:
+    """`kind` is the name of a class of transformers."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     loader = getattr(transformers, kind)
     try:
-        return loader.from_pretrained(plm, trust_remote_code=False, **options)
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON, safetensors and the tokenizers each raise their own
         reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"The language model {plm} could not be loaded: {reason} Give --plm a hub name that this machine can "
-            "download, or a folder with the model's config.json, tokenizer files and model.safetensors."
-        ) from error
+        raise InputError(f"The language model {name} could not be loaded: {reason} {remedy}") from error

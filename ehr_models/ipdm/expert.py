@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from ehr_models.dropout import Dropout
 from ehr_models.ipdm.checkpoint import Checkpoint
 from ehr_models.ipdm.prompts import Frame
 
@@ -30,9 +31,9 @@ class Expert(nn.Module):
             decoder = checkpoint.model.get_output_embeddings()
             replacements |= {id(decoder): _class_words(decoder, frame.class_pieces), id(decoder.bias): None}
         self.model = deepcopy(checkpoint.model, replacements).requires_grad_()
-        for module in self.model.modules():
+        for name, module in list(self.model.named_modules()):
             if isinstance(module, nn.Dropout):
-                module.p = dropout
+                self.model.set_submodule(name, Dropout(dropout))
         if self.head == "cls":
             self.classifier = nn.Linear(self.model.config.hidden_size, len(frame.class_pieces))
             nn.init.normal_(self.classifier.weight, std=0.02)
@@ -54,6 +55,12 @@ class Expert(nn.Module):
             if self.head == "discriminator":
                 return -output @ self.pool_QC  # a high logit means "replaced", and the right class looks original
             return self.classifier(output[:, 0]) if self.head == "cls" else output[:, 0]
+
+    def hidden(self, words_RLE: Tensor, real_RL: Tensor, read_RQ: Tensor) -> Tensor:
+        """The encoder's output at the read positions, R by Q by H."""
+        if self.bert_layout:
+            return self._encode(words_RLE, real_RL, read_RQ)
+        return _at(self.model.base_model(inputs_embeds=words_RLE, attention_mask=real_RL.long())[0], read_RQ)
 
     def _encode(self, words_RLE: Tensor, real_RL: Tensor, read_RQ: Tensor) -> Tensor:
         """The encoder's output at the read positions, which are all that the last layer computes.
@@ -84,7 +91,11 @@ def _attend(layer: Any, hidden: Tensor, real_RL: Tensor, *query_key_value: Tenso
     own = layer.attention.self
     query, key, value = (one.unflatten(-1, (own.num_attention_heads, -1)).transpose(1, 2) for one in query_key_value)
     dropout = own.dropout.p if own.training else 0.0
-    context = scaled_dot_product_attention(query, key, value, real_RL[:, None, None], dropout)
+    if dropout and hidden.is_cpu:  # no fused kernel there has dropout
+        barred = torch.where(real_RL[:, None, None], 0.0, -torch.inf).to(query.dtype)
+        context = own.dropout(((query * query.shape[-1] ** -0.5) @ key.mT + barred).softmax(-1)) @ value
+    else:
+        context = scaled_dot_product_attention(query, key, value, real_RL[:, None, None], dropout)
     hidden = layer.attention.output(context.transpose(1, 2).flatten(2), hidden)
     return layer.output(layer.intermediate(hidden), hidden)
 

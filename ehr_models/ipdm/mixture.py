@@ -4,17 +4,20 @@ Shapes: S samples, L tokens, Q read positions, D numeric inputs, N experts, K ch
 V words of the checkpoint, U words of the training prompts, E embedding width.
 """
 
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ehr_models.ipdm.checkpoint import Checkpoint
+from ehr_models.ipdm.columns import Column, numeric
 from ehr_models.ipdm.expert import Expert
 from ehr_models.ipdm.gate import Gate
 from ehr_models.ipdm.prompts import Frame, Prompts
+from ehr_models.ipdm.record_vector import RecordVector
 from ehr_models.ipdm.settings import Config
 
 
@@ -74,12 +77,19 @@ class Mixture(nn.Module):
     centre_C: Tensor
 
     def __init__(
-        self, checkpoint: Checkpoint, frame: Frame, config: Config, vocabulary: tuple[int, ...], inputs: int
+        self,
+        checkpoint: Checkpoint,
+        frame: Frame,
+        config: Config,
+        vocabulary: tuple[int, ...],
+        columns: tuple[Column, ...],
     ) -> None:
         super().__init__()
-        self.gate = Gate(inputs, config.experts, config.gate_speed)
+        self.gate = Gate(numeric(np.empty((0, len(columns))), columns).shape[1], config.experts, config.gate_speed)
         first = Expert(checkpoint, frame, config.dropout)
         self.experts = nn.ModuleList([first, *(deepcopy(first) for _ in range(1, config.experts))])
+        embedded = config.wording == "embedded"
+        self.record = RecordVector(columns, checkpoint.words_VE, config.record_lr / config.lr) if embedded else None
         words, width = checkpoint.words_VE.shape
         self.shifts_UE = nn.ParameterList(torch.zeros(len(vocabulary) + 1, width) for _ in self.experts)
         shift_of_V = torch.full((words,), len(vocabulary))
@@ -101,13 +111,27 @@ class Mixture(nn.Module):
         return (log_weights_SK[..., None] + (self.prior_C + scores_SKC).log_softmax(2)).logsumexp(1)
 
     def expert_scores(self, batch: Batch) -> Tensor:
-        """Class scores, R by C. An expert with no rows does not run."""
-        parts = (one.split(list(batch.counts)) for one in (batch.tokens_RL, batch.real_RL, batch.read_RQ))
-        scores = []
-        for expert, shifts_UE, tokens_RL, real_RL, read_RQ in zip(self.experts, self.shifts_UE, *parts, strict=True):
+        """Class scores, R by C."""
+        return torch.cat([expert(*prompts) for expert, *prompts in self.routed(batch)])
+
+    def routed(self, batch: Batch) -> Iterator[tuple[Any, Tensor, Tensor, Tensor]]:
+        """Each expert that has rows, with their word vectors, which of those are real, and the positions to read."""
+        parts = [one.split(list(batch.counts)) for one in (batch.tokens_RL, batch.real_RL, batch.read_RQ)]
+        records = self._records(batch).split(list(batch.counts)) if self.record else ()
+        for place, (tokens_RL, real_RL, read_RQ) in enumerate(zip(*parts, strict=True)):
             if len(tokens_RL):
                 tokens = tokens_RL.flatten()
-                shifts = shifts_UE.index_select(0, self.shift_of_V.index_select(0, tokens))
-                words = self.words_VE.index_select(0, tokens) + shifts
-                scores.append(expert(words.unflatten(0, tokens_RL.shape), real_RL, read_RQ))
-        return torch.cat(scores)
+                shifts = self.shifts_UE[place].index_select(0, self.shift_of_V.index_select(0, tokens))
+                words_RLE = (self.words_VE.index_select(0, tokens) + shifts).unflatten(0, tokens_RL.shape)
+                if records:
+                    places_RQE, record_RQE = torch.broadcast_tensors(read_RQ[..., None], records[place][:, None])
+                    words_RLE = words_RLE.scatter_add(1, places_RQE, record_RQE)
+                yield self.experts[place], words_RLE, real_RL, read_RQ
+
+    def _records(self, batch: Batch) -> Tensor:
+        """Each row's record vector."""
+        assert self.record
+        with torch.autocast(self.words_VE.device.type, enabled=False):
+            vectors_SKE = self.record(batch.inputs_SD)[:, None].expand(*batch.row_SK.shape, -1)
+        rows_RE = vectors_SKE.new_zeros(len(batch.tokens_RL), vectors_SKE.shape[2])
+        return rows_RE.index_add(0, batch.row_SK.flatten(), vectors_SKE.flatten(0, 1))

@@ -43,7 +43,7 @@ class IPDM(Predictor, TorchModel):
             self.config.weight_decay,
             decays=lambda weight: weight.ndim > 1 and id(weight) not in shifts,
         )
-        step = Step(self.network, self.optimizer, self.config.soft_weight, self.device, setup.captures)
+        step = Step(self.network, self.optimizer, self.config.soft_weight, self.device, setup.fast)
         capturable = setup.captures and load_checkpoint(self.config.plm, self.config.head).bert_layout
         self.stepper = Stepper(step, self.prompts, self.config.batch_size, capturable)
         self._start_at_prior()

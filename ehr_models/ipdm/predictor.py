@@ -1,6 +1,6 @@
 """IPDM without its training: a description and weights make predictions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ehr_models.errors import InputError
 from ehr_models.ipdm.checkpoint import load_checkpoint
 from ehr_models.ipdm.columns import Column, fit_columns, numeric
 from ehr_models.ipdm.gate import choose
-from ehr_models.ipdm.mixture import Mixture, collate
+from ehr_models.ipdm.mixture import Batch, Mixture, collate
 from ehr_models.ipdm.prompts import Frame, Prompts, tokenise
 from ehr_models.ipdm.settings import Config, check_settings
 from ehr_models.protocol import Settings
@@ -67,10 +67,9 @@ class Predictor:
         config, columns = description.config, description.columns
         checkpoint = load_checkpoint(config.plm, config.head)
         frame = Frame.of(checkpoint, config.template, description.classes)
-        inputs = numeric(np.empty((0, len(columns))), columns).shape[1]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            self.network = Mixture(checkpoint, frame, config, description.vocabulary, inputs).to(self.device)
+            self.network = Mixture(checkpoint, frame, config, description.vocabulary, columns).to(self.device)
 
     @staticmethod
     def rebuild(description: Mapping[str, Any], weights: Mapping[str, Tensor], device: str = "cpu") -> "Predictor":
@@ -79,25 +78,30 @@ class Predictor:
         predictor.network.load_state_dict(weights)
         return predictor
 
-    @torch.no_grad()
     def predict(self, split: Records) -> np.ndarray:
         """Class probabilities. There is no noise, no cap and no bf16, so a sample's companions do not matter."""
+        return self.for_each(
+            split, self.description.prompts(split), lambda batch: self.network(batch).double().softmax(1)
+        )
+
+    @torch.no_grad()
+    def for_each(self, split: Records, prompts: Prompts, compute: Callable[[Batch], Tensor]) -> np.ndarray:
+        """What `compute` gives for each sample, from routed batches of similar length."""
         self.network.eval()
-        config, prompts = self.description.config, self.description.prompts(split)
+        config = self.description.config
         inputs_SD = numeric(split.values, self.description.columns)
         noise_SN = np.zeros((len(inputs_SD), config.experts), np.float32)
         chosen_SK = choose(self.network.gate.on_host(inputs_SD, noise_SN), config.top_k)
-        probabilities_SC = np.empty((len(inputs_SD), len(self.description.classes)))
-        waiting = np.argsort(-prompts.lengths_S, kind="stable")
-        tokens = TOKENS_AT_ONCE[self.device.type] // config.top_k
+        order = waiting = np.argsort(-prompts.lengths_S, kind="stable")
+        tokens, results = TOKENS_AT_ONCE[self.device.type] // config.top_k, []
         while len(waiting):
             some = waiting[: max(1, tokens // prompts.lengths_S[waiting[0]])]
             batch = collate(prompts, some, inputs_SD[some], noise_SN[some], chosen_SK[some])
             try:
-                probabilities_SC[some] = self.network(batch.to(self.device)).double().softmax(1).cpu().numpy()
+                results.append(compute(batch.to(self.device)).cpu().numpy())
                 waiting = waiting[len(some) :]
             except torch.OutOfMemoryError:
                 if len(some) == 1:
                     raise
                 tokens = len(some) // 2 * batch.tokens_RL.shape[1]
-        return probabilities_SC
+        return np.concatenate(results)[order.argsort()] if results else np.empty((0, len(self.description.classes)))

@@ -26,7 +26,9 @@ def say(column: Column, value: float, wording: str) -> str:
         return column.feature.categories[int(value)]
     level = LEVELS[column.levels(np.asarray(value))]
     digits = f"{value:.0f}" if abs(value) >= 100 else f"{value + 0.0:.3g}"
-    return {"digits": digits, "levels": level, "both": f"{level} {digits}"}[wording]
+    return {"digits": digits, "levels": level, "both": f"{level} {digits}", "embedded": level}[
+        wording.removeprefix("bare_")
+    ]
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
@@ -47,7 +49,7 @@ def tokenise(records: Records, columns: tuple[Column, ...], wording: str, tokeni
     numbers: dict[str, int] = {}
     clause_SF = np.empty(records.values.shape, np.int32)
     for place, column in enumerate(columns):
-        opening = f"{', ' if place else ''}{column.feature.description} is "
+        opening = ", " * bool(place) + f"{column.feature.description} is " * (not wording.startswith("bare_"))
         distinct, which_S = np.unique(records.values[:, place], return_inverse=True)
         texts = (opening + say(column, value, wording) for value in distinct.tolist())
         clause_SF[:, place] = np.array([numbers.setdefault(text, len(numbers)) for text in texts])[which_S]

@@ -25,7 +25,7 @@ def refuse_too_low(config: Config, steps: int) -> None:
     The gate starts from nothing, and its weights must reach about 1 to matter.
     """
     reach = config.lr * steps
-    if config.lr < 2e-6 and reach < 2e-3 and reach * config.gate_speed < 0.1:
+    if config.wording != "embedded" and config.lr < 2e-6 and reach < 2e-3 and reach * config.gate_speed < 0.1:
         raise Hopeless(f"At lr={config.lr:g}, all {steps} steps together move a weight by only about {reach:.1g}.")
 
 

@@ -10,7 +10,7 @@ from ehr_models.ipdm.templates import SLOT, templates
 from ehr_models.protocol import Settings
 
 HEADS = ("discriminator", "masked", "cls")  # "auto" takes the first that the checkpoint has
-WORDINGS = ("digits", "levels", "both")
+WORDINGS = ("digits", "levels", "both", "embedded", "bare_digits", "bare_levels")
 SCHEDULES = ("constant", "linear")
 PAPER_RATES = tuple(float(f"{a}e-{b}") for b in range(7, 0, -1) for a in (1, 5))
 
@@ -21,6 +21,7 @@ class Config:
     head: str = "auto"
     template: str = templates("table")[0]
     wording: str = "digits"
+    record_lr: float = 1e-3  # of the record vector, which only the wording "embedded" has
     experts: int = 2
     top_k: int = 1
     hard_cap: float = 0.8
@@ -33,7 +34,8 @@ class Config:
     dropout: float = 0.1
 
 
-PAPER: dict[str, Any] = asdict(Config())
+PAPER: dict[str, Any] = {name: value for name, value in asdict(Config()).items() if name != "record_lr"}
+DEFAULTS = PAPER | {"embedded.record_lr": Config.record_lr}
 
 Rule = tuple[Callable[[Any], bool], str]
 
@@ -60,6 +62,7 @@ _RULES: dict[str, Rule] = {
         f'text with {SLOT} in it once, such as "patient will : {SLOT}"',
     ),
     "wording": _one_of(*WORDINGS),
+    "record_lr": _number(lambda value: value > 0, "above 0"),
     "experts": _COUNT,
     "top_k": _COUNT,
     "hard_cap": _number(lambda value: 0 < value <= 1, "above 0 and at most 1"),
@@ -77,7 +80,7 @@ def check_settings(settings: Settings) -> Config:
     """Refuse a bad value. What is not named takes the paper's value."""
     for name, value in settings.items():
         if name not in _RULES:
-            raise InputError(f"IPDM has no setting {name!r}. Its settings are {', '.join(PAPER)}.")
+            raise InputError(f"IPDM has no setting {name!r}. Its settings are {', '.join(_RULES)}.")
         is_valid, wanted = _RULES[name]
         if not is_valid(value):
             raise InputError(f"{name} is {value!r}; it must be {wanted}.")

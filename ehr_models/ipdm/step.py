@@ -14,6 +14,7 @@ from ehr_models.adam import Adam
 from ehr_models.ipdm.gate import imbalance
 from ehr_models.ipdm.mixture import Batch, Mixture, collate
 from ehr_models.ipdm.prompts import Prompts
+from ehr_models.precision import has_bf16
 from ehr_models.replay import Replayed
 
 MOST_GRAPHS = 64  # many experts make more shapes than would repay their capture
@@ -24,7 +25,7 @@ class Step:
 
     def __init__(self, network: Mixture, optimizer: Adam, soft_weight: float, device: torch.device, fast: bool) -> None:
         self.network, self.optimizer, self.soft_weight = network, optimizer, soft_weight
-        self.bf16 = fast and torch.cuda.get_device_capability(device)[0] >= 8
+        self.bf16 = fast and has_bf16(device)
         self.loss_sum = torch.zeros((), device=device)
 
     def __call__(self, labels_S: Tensor, *fields: Any) -> None:

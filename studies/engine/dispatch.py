@@ -104,6 +104,7 @@ class Dispatcher:
                     self.checkpoints.load(self.record.by_key[job.key].id),
                     self.options.checkpoint_seconds,
                     self.options.fast_gpu,
+                    self.options.fast_cpu,
                 )
             )
         return orders
@@ -165,7 +166,7 @@ class Dispatcher:
             with replacing(self.options.cache / f"{job.key}.zip") as file:
                 file.write(bundle.pack({"curve": run.curve}, weights=report.weights))
         if report.predictions:
-            run.test = job.test.targets.scores(report.predictions["test"])
+            run.test = {} if job.test is None else job.test.targets.scores(report.predictions["test"])
             with durably(self.folder.predictions(run.id)) as file:
                 np.savez_compressed(file, allow_pickle=False, **report.predictions)
 

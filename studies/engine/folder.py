@@ -101,6 +101,10 @@ class Folder:
             raise InputError(f"The study {self.name!r} was stored by a later release. Upgrade ehr-studies to open it.")
         return manifest
 
+    def stored_space(self) -> dict[str, Any]:
+        """What the study searches, if it has been started."""
+        return self.read_manifest()["identity"].get("space", {}) if self.manifest.exists() else {}
+
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         with durably(self.manifest) as file:
             file.write(json.dumps(manifest, indent=2).encode() + b"\n")

@@ -35,6 +35,7 @@ class Estimate:
     rarest: int  # the patients in the smallest class, on whom the metric mostly rests
     seeded: bool = True  # False if every seed gives the same model
     constant: bool = False  # True if it says the same of every patient
+    limits: tuple[float, float] = (0, 1)
 
     def summary(self) -> dict[str, float]:
         """With one seed, the interval covers patients alone."""
@@ -44,8 +45,8 @@ class Estimate:
         return {
             "mean": mean,
             "sd": sd,
-            "low": float(np.maximum(mean - margin, 0)),
-            "high": float(np.minimum(mean + margin, 1)),
+            "low": float(np.maximum(mean - margin, self.limits[0])),
+            "high": float(np.minimum(mean + margin, self.limits[1])),
         }
 
 
@@ -82,6 +83,7 @@ def estimates(
             rarest,
             seeded,
             constant,
+            targets.limits(metric),
         )
         for metric in targets.metrics
     }

@@ -1,6 +1,6 @@
 """A unit of training, and what a worker says about it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +33,8 @@ class Job:
     needs: "Job | None" = None  # a shared stage, whose weights this job is built with
     # How good the job must be for its weights to be sent back; None for never.
     keep_above: Merit | None = None
+    # Further arrays to keep with the predictions, from the trained model and the test split, or else validation.
+    probe: Callable[[Any, Any], Mapping[str, np.ndarray]] | None = None
 
 
 ALWAYS: Merit = (-np.inf, -np.inf)
@@ -52,6 +54,7 @@ class Assignment:
     checkpoint: bytes | None = None
     checkpoint_seconds: float = np.inf
     fast_gpu: bool = False
+    fast_cpu: bool = False
 
 
 @dataclass(kw_only=True)

@@ -117,6 +117,7 @@ class Member:
                 epochs=job.epochs,
                 device=self.device,
                 fast_gpu=assignment.fast_gpu,
+                fast_cpu=assignment.fast_cpu,
                 prunable=job.prunable,
                 pretrained=pretrained,
             )
@@ -135,9 +136,11 @@ class Member:
         job = self.job
         if job.keep_above is not None and self.best and merit(self.best_valid(), job.objective) > job.keep_above:
             self.report.weights = as_safetensors(self.best)
-        if job.test is not None:
+        if job.test is not None or job.probe:
             self.model.load(self.best)
-            self.report.predictions = {"valid": self.model.predict(job.valid), "test": self.model.predict(job.test)}
+            splits = {name: split for name in ("valid", "test") if (split := getattr(job, name)) is not None}
+            self.report.predictions = {name: self.model.predict(split) for name, split in splits.items()}
+            self.report.predictions |= job.probe(self.model, splits.get("test", job.valid)) if job.probe else {}
         self.report.state = "complete"
 
 

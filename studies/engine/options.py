@@ -17,6 +17,9 @@ LOWEST = {
     "split_seed": 0,
     "final_seeds": 0,
     "finalists": 1,
+    "seeds": 1,
+    "tune": 1,
+    "templates": 1,
     "cpus": 1,
     "gpus": 0,
     "trials_per_gpu": 1,
@@ -63,6 +66,8 @@ class RunOptions:
     """Trials that share a GPU. Default: as many as their measured memory allows, up to 32."""
     fast_gpu: bool = True
     """Use CUDA graphs, a stream for each trial, our own GRU kernels and lower precision."""
+    fast_cpu: bool = True
+    """On a CPU, train with bfloat16 products if the processor has them, and update only the embeddings in use."""
     address: str | None = None
     """A Ray cluster to run on. Default: RAY_ADDRESS, else this machine."""
     tracking_uri: str | None = None

@@ -42,10 +42,11 @@ def retrain(
     torch.set_num_threads(placement.cpus)  # a worker's: the order of a sum follows the threads
     device = "cuda" if placement.gpus else "cpu"
 
-    pretrained = _stage_weights(job.needs, options.cache, device, progress) if job.needs else None
+    pretrained = _stage_weights(job.needs, options, device, progress) if job.needs else None
     # A run that the pruner stopped has its score from the epochs until then.
     stopped = run.state == "pruned" and bool(run.curve)
-    member = _train(Assignment(job, pretrained), len(run.curve) if stopped else run.epochs, device, progress)
+    assignment = Assignment(job, pretrained, fast_cpu=options.fast_cpu)
+    member = _train(assignment, len(run.curve) if stopped else run.epochs, device, progress)
     if model and study.export:
         if not member.best:
             raise StudyFailed(f"The run {member.report.state} in its first epoch, so there is no model to save.")
@@ -62,11 +63,11 @@ def _baseline_build(study: Study, run: Run) -> Build | None:
     return builds.get(run.name.partition(", seed ")[0]) if run.kind == "final" else None
 
 
-def _stage_weights(stage: Job, cache: Path, device: str, progress: Progress) -> bytes:
-    path = cache / f"{stage.key}.zip"
+def _stage_weights(stage: Job, options: RunOptions, device: str, progress: Progress) -> bytes:
+    path = options.cache / f"{stage.key}.zip"
     if cached := bundle.unpack(path.read_bytes() if path.exists() else None, "weights"):
         return cached[1][0]
-    report = _train(Assignment(stage), stage.epochs, device, progress).report
+    report = _train(Assignment(stage, fast_cpu=options.fast_cpu), stage.epochs, device, progress).report
     if not report.weights:
         raise StudyFailed(f"{stage.name} {report.state}.")
     return report.weights

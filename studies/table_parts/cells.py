@@ -8,12 +8,10 @@ from ehr_models.mplite.baselines import Frequency, History
 from ehr_models.mplite.settings import check_settings, paper_settings
 from ehr_models.protocol import Settings
 from studies.engine import finals
-from studies.engine.command import StudyFailed
+from studies.engine.cells import CellSearch, best_settings
 from studies.engine.intervals import Estimate
-from studies.engine.jobs import Job
 from studies.engine.options import SearchOptions
-from studies.engine.record import leaders
-from studies.engine.search import Search, objective_of
+from studies.engine.search import objective_of
 from studies.engine.session import Session
 from studies.engine.space import Space
 from studies.engine.study import Baseline, Study
@@ -73,35 +71,20 @@ def baselines(source: str, task: str, study: Study) -> list[Cell]:
     return [Cell(source, task, study, model, {}) for model in BASELINES]
 
 
-class CellSearch(Search):
-    """Its trials are named after the cell, and keep no weights: only the winner's settings are wanted."""
-
-    def __init__(self, session: Session, cell: Cell, trials: int) -> None:
-        self.cell = cell
-        super().__init__(
-            replace(cell.study, space=Space(cell.settings, TUNED)),
-            SearchOptions(trials=trials, seed=session.options.seed),
-            session.record,
-            session.folder,
-            name=f"{cell.model} on {cell.study.data.fingerprint}",
-        )
-
-    def _job(self, settings: Settings, name: str) -> Job:
-        return replace(super()._job(settings, f"{self.cell}, {name}"), keep_above=None)
-
-
 def tuned(session: Session, cells: list[Cell], trials: int) -> list[Cell]:
     """Each cell with the best on validation of its first `trials` trials. The first is the paper's setting."""
-    with session.lock:
-        searches = [CellSearch(session, cell, trials) for cell in cells]
-    session.run("Tuning", *searches)
-    chosen = []
-    for search in searches:
-        # A cell may have more trials from an earlier command. They would make the budgets unequal.
-        if not (best := leaders(search.runs[:trials])):
-            raise StudyFailed(f"No trial of {search.cell} trained to its end. Give a larger --tune.")
-        chosen.append(replace(search.cell, settings=best[0].settings))
-    return chosen
+    searches = [
+        CellSearch(
+            session,
+            replace(cell.study, space=Space(cell.settings, TUNED)),
+            SearchOptions(trials=trials, seed=session.options.seed),
+            name=f"{cell.model} on {cell.study.data.fingerprint}",
+            cell=str(cell),
+        )
+        for cell in cells
+    ]
+    chosen = best_settings(session, searches, "--tune")
+    return [replace(cell, settings=settings) for cell, settings in zip(cells, chosen, strict=True)]
 
 
 def score_on_test(session: Session, cells: list[Cell], seeds: int) -> list[Result]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 # A mapping is a score with its interval: "mean", "low" and "high".
 Cell = str | int | float | Mapping[str, float] | None
-Style = Literal["line", "dashed", "joined", "dots", "rings", "crosses", "star", "bars", "spans"]
+Style = Literal["line", "dashed", "joined", "dots", "specks", "rings", "crosses", "star", "bars", "spans", "band"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Series:
     style: Style = "line"
     label: str = ""  # for the figure's legend
     colour: int | None = 0  # a place in the palette, or None for grey
-    until: Any = None  # where each span ends; it starts at x
+    until: Any = None  # where each span ends, which starts at x; or a band's upper edge, whose lower is y
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +37,14 @@ class Panel:
     x_names: Sequence[str] = ()  # of the places 0, 1, ... along the axis
     y_names: Sequence[str] = ()  # likewise, from the top down
     x_marks: Sequence[float] = ()  # dotted upright lines
+    spokes: Sequence[str] = ()  # makes it a radar chart, in which x is an angle in radians and y runs from 0 to 1
 
 
 @dataclass(frozen=True)
 class Figure:
     name: str  # of its exported file
     panels: Sequence[Panel]
+    most_columns: int = 3
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ MARKS: dict[str, dict[str, Any]] = {
     "dashed": {"linestyle": "--", "linewidth": 1},
     "joined": {"marker": "o", "markersize": 3},
     "dots": {"linestyle": "", "marker": "o"},
+    "specks": {"linestyle": "", "marker": ".", "markersize": 3},
     "rings": {"linestyle": "", "marker": "o", "markerfacecolor": "none"},
     "crosses": {"linestyle": "", "marker": "x", "markersize": 6},
     "star": {"linestyle": "", "marker": "*", "markersize": 12},
@@ -48,13 +49,13 @@ STYLE: Any = {
 # In inches.
 WIDTH, PANEL_HEIGHT, NAMED_ROW, LEGEND_ROW, LETTER = 9.6, 1.9, 0.24, 0.22, 0.072
 LEFT, RIGHT, BELOW, ABOVE = 0.7, 0.2, 0.5, 0.1
-MOST_COLUMNS, LONGEST_LABEL = 3, 44
+LONGEST_LABEL = 44
 
 
 def draw(figure: Figure, formats: Sequence[str], stamp: str = "") -> dict[str, bytes]:
     """The figure in each of `formats`, such as "svg" and "pdf". `stamp` is written in its corner."""
     with matplotlib.rc_context(STYLE):
-        canvas, files = _canvas(figure.panels, stamp), {}
+        canvas, files = _canvas(figure.panels, figure.most_columns, stamp), {}
         for form in formats:
             file = io.BytesIO()
             unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type")) if form == "svg" else None
@@ -63,8 +64,8 @@ def draw(figure: Figure, formats: Sequence[str], stamp: str = "") -> dict[str, b
     return files
 
 
-def _canvas(panels: Sequence[Panel], stamp: str) -> matplotlib.figure.Figure:
-    rows = math.ceil(len(panels) / MOST_COLUMNS)
+def _canvas(panels: Sequence[Panel], most_columns: int, stamp: str) -> matplotlib.figure.Figure:
+    rows = math.ceil(len(panels) / most_columns)
     columns = math.ceil(len(panels) / rows)
     width = WIDTH if columns > 1 else 0.7 * WIDTH
     labels = {one.label: _short(one.label) for panel in panels for one in panel.series if one.label and len(one.x)}
@@ -79,11 +80,12 @@ def _canvas(panels: Sequence[Panel], stamp: str) -> matplotlib.figure.Figure:
         row, column = divmod(place, columns)
         left = 0.25 + LETTER * max(len(_short(name)) for name in panel.y_names) if panel.y_names else LEFT
         x, y, across = column * cell_width + left, (rows - 1 - row) * cell_height + BELOW, cell_width - left - RIGHT
-        axes = canvas.add_axes((x / width, y / height, max(across, 0.5) / width, inner / height))
+        box = x / width, y / height, max(across, 0.5) / width, (inner - NAMED_ROW * bool(panel.spokes)) / height
+        axes = canvas.add_axes(box, polar=bool(panel.spokes))
         for series in panel.series:
             if len(series.x):
                 handles[series.label] = _plot(axes, series)
-        _label(axes, panel, across)
+        (_label_radar if panel.spokes else _label)(axes, panel, across)
     if labels:
         shown = [handles[label] for label in labels]
         canvas.legend(shown, labels.values(), loc="upper left", ncols=legend_columns, frameon=False, borderaxespad=0)
@@ -97,6 +99,8 @@ def _plot(axes: Axes, series: Series) -> Any:
         return axes.barh(series.y, series.x, 0.6, color=colour)
     if series.style == "spans":
         return axes.hlines(series.y, series.x, series.until, color=colour)
+    if series.style == "band":
+        return axes.fill_between(series.x, series.y, series.until, color=colour, alpha=0.15, linewidth=0)
     return axes.plot(series.x, series.y, color=colour, **MARKS[series.style])[0]
 
 
@@ -120,6 +124,14 @@ def _label(axes: Axes, panel: Panel, across: float) -> None:
         axes.set_ylim(len(panel.y_names) - 0.4, -0.6)
     else:
         _ticks(axes.yaxis, panel.y_log, whole=False)
+
+
+def _label_radar(axes: Axes, panel: Panel, across: float) -> None:
+    axes.set_xticks([2 * math.pi * place / len(panel.spokes) for place in range(len(panel.spokes))], panel.spokes)
+    for label, side in zip(axes.get_xticklabels(), (math.cos(angle) for angle in axes.get_xticks()), strict=True):
+        label.set_horizontalalignment("center" if abs(side) < 0.5 else "left" if side > 0 else "right")
+    axes.tick_params("x", pad=-4)
+    axes.set(ylim=(0, 1), yticks=(0.5, 1), xlabel=one_line(panel.x_label, int(across / LETTER) + 6))
 
 
 def _ticks(axis: Axis, log: bool, whole: bool) -> None:

@@ -1,0 +1,1 @@
+"""The parts of ipdm_experiments.py."""

@@ -1,0 +1,89 @@
+"""The experiments as one page with its exports, and as summary.json."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from studies.engine.folder import write_json
+from studies.engine.report.content import Page, Section
+from studies.engine.report.page import write_page
+from studies.engine.report.words import counted, spaced
+from studies.engine.session import Session
+from studies.experiment_parts.bench import Bench
+
+
+def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[str, str], Section]) -> dict[str, Any]:
+    """`sections` are by task and experiment."""
+    options, synthetic = benches[0].options, any(bench.usual.data.synthetic for bench in benches)
+    notes = list(dict.fromkeys(f"{spaced(bench.task)}: {note}" for bench in benches for note in bench.notes))
+    if synthetic:
+        notes.append("Scores on synthetic data show that the experiments run. They say nothing about real patients.")
+    if options.seeds == 1:
+        notes.append("With one seed, intervals cover patients only and no difference is clear. Raise --seeds.")
+    if (looks := len(session.test_looks)) > 1:
+        notes.append(
+            f"Test was scored under {looks} budgets or models, so choosing among them would flatter the choice."
+        )
+    notes.append("Intervals cover patients and seeds, on one split. Each is 95% alone, not jointly.")
+    summary = {
+        "name": session.folder.name,
+        "synthetic": synthetic,
+        **{flag: getattr(options, flag) for flag in ("protocol", "split_seed", "plm", "trials", "epochs", "seeds")},
+        "notes": notes,
+        "tasks": {
+            bench.task: _of_task(bench, {name: one for (task, name), one in sections.items() if task == bench.task})
+            for bench in benches
+        },
+    }
+    write_json(session.folder.summary, summary)
+    shown = [_titled(task, section) for (task, _), section in sections.items()]
+    budget = ", ".join(counted(summary[f"{noun}s"], noun) for noun in ("trial", "epoch", "seed"))
+    page = Page(
+        title="IPDM's experiments",
+        subtitle=f"Study {session.folder.name}: {options.plm}, {options.protocol} protocol; {budget}.",
+        verdict=[f"{section.title}. {section.finding}" for section in shown],
+        notes=notes,
+        sections=shown,
+        synthetic=synthetic,
+    )
+    write_page(page, session.folder)
+    return summary
+
+
+def _titled(task: str, section: Section) -> Section:
+    return replace(
+        section,
+        title=f"{spaced(task)}: {section.title}",
+        figures=[replace(one, name=f"{task}_{one.name}") for one in section.figures],
+        tables=[replace(one, name=f"{task}_{one.name}") for one in section.tables],
+    )
+
+
+def _of_task(bench: Bench, sections: Mapping[str, Section]) -> dict[str, Any]:
+    data = bench.usual.data
+    return {
+        "data": data.source,
+        "data_fingerprint": data.fingerprint,
+        "cohort": dict(data.counts),
+        "objective": bench.objective,
+        "experiments": {
+            name: {
+                "finding": section.finding,
+                "tables": {
+                    table.name: [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+                    for table in section.tables
+                },
+            }
+            for name, section in sections.items()
+        },
+        "cells": [
+            {
+                "model": result.model.label,
+                "condition": result.condition.label,
+                "settings": dict(result.settings),
+                "runs": [run.id for run in result.runs],
+                "test": {metric: estimate.summary() for metric, estimate in result.test.items()},
+            }
+            for result in bench.results.values()
+        ],
+    }

@@ -1,0 +1,114 @@
+"""The experiments with fewer features or samples, and how much each model minds."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ehr_models.data.subsets import with_training_share
+from studies.engine.intervals import Estimate, Interval
+from studies.engine.report.content import Figure, Section, Table
+from studies.engine.report.words import listed, metric_name
+from studies.experiment_parts.bench import Bench, Condition, NotRun, Result
+from studies.experiment_parts.charts import UNDEFINED, best, intervals, score
+
+SHARES = (0.1, 0.01)
+LONGER = 3  # a subset trains for so many times the epochs, each of which has far fewer steps
+
+
+def few_features(bench: Bench) -> Section:
+    if not bench.feature_sets:
+        raise NotRun("The feature sets are ADNI's.")
+    return _across(bench, "Few features", list(bench.feature_sets.values()))
+
+
+def few_samples(bench: Bench) -> Section:
+    conditions = [bench.usual, *_subsets(bench)]
+    sizes = listed(f"{len(one.data.train.targets):,}" for one in conditions)
+    return _across(
+        bench,
+        "Few samples",
+        conditions,
+        f"The training sets have about {sizes} samples. Each seed draws its own patients, by class, the fewer among "
+        "the more. The whole validation split still chooses settings and epochs, which a small study could not afford.",
+    )
+
+
+def stability(bench: Bench) -> Section:
+    conditions = [*(bench.feature_sets.values() or [bench.usual]), *_subsets(bench)]
+    grid, metrics = _grid(bench, conditions), list(dict.fromkeys(("accuracy", bench.metric)))
+    falls = {metric: {model: _fall(row, metric) for model, row in grid.items()} for metric in metrics}
+    steadiest = (
+        f"{best({model: {'mean': -fall['mean']} for model, fall in falls[metric].items()})} in {metric_name(metric)}"
+        for metric in metrics
+    )
+    labels = [f"fall in {metric_name(metric)}" for metric in metrics]
+    return Section(
+        "Stability",
+        f"From its best condition to its worst, the model that falls least is {listed(steadiest)}.",
+        [Figure("stability", [intervals(label, {"": falls[one]}) for label, one in zip(labels, metrics, strict=True)])],
+        [Table("stability", ["model", *labels], [[model, *(falls[one][model] for one in metrics)] for model in grid])],
+        f"A fall is (best - worst) / best over: {listed(one.label for one in conditions)}. A model that is always poor "
+        "is stable too. The intervals take the best and the worst condition as given.",
+    )
+
+
+def _subsets(bench: Bench) -> list[Condition]:
+    seeds = range(bench.options.seed, bench.options.seed + (bench.options.seeds or 1))
+    return [
+        Condition(
+            f"{share:.0%} of patients", [with_training_share(bench.usual.data, share, one) for one in seeds], LONGER
+        )
+        for share in SHARES
+    ]
+
+
+def _grid(bench: Bench, conditions: list[Condition]) -> dict[str, list[Result]]:
+    results = bench.score([(model, condition) for model in bench.models for condition in conditions])
+    return {model.label: [one for one in results if one.model.label == model.label] for model in bench.models}
+
+
+def _across(bench: Bench, title: str, conditions: list[Condition], caption: str = "") -> Section:
+    grid, name = _grid(bench, conditions), title.lower().replace(" ", "_")
+    scores = {
+        metric: {
+            condition.label: {model: score(row[place], metric) for model, row in grid.items()}
+            for place, condition in enumerate(conditions)
+        }
+        for metric in dict.fromkeys((bench.metric, "accuracy"))
+    }
+    leaders = (f"{best(models)} with {label}" for label, models in scores[bench.metric].items())
+    return Section(
+        title,
+        f"The highest mean test {metric_name(bench.metric)} is that of {listed(leaders)}.",
+        [Figure(name, [intervals(f"test {metric_name(metric)}", groups) for metric, groups in scores.items()])],
+        [
+            Table(
+                f"{name}_{metric}",
+                [metric_name(metric), *groups],
+                [[model, *(group[model] for group in groups.values())] for model in grid],
+            )
+            for metric, groups in scores.items()
+        ],
+        f"Each model is tuned anew in each condition. {caption}".strip(),
+    )
+
+
+def _fall(results: list[Result], metric: str) -> Interval:
+    if not all(result.test for result in results):
+        return UNDEFINED
+    estimates = sorted((result.test[metric] for result in results), key=lambda one: one.scores_S.mean())
+    worst, top = estimates[0], estimates[-1]
+    # A model without a seed has one score, which stands beside each of the other's.
+    seeds = min((len(one.scores_S) for one in (worst, top) if one.seeded), default=1)
+
+    def fall(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return 1 - low[:seeds] / np.where(high[:seeds] > 0, high[:seeds], np.nan)
+
+    fallen: Estimate = replace(
+        top,
+        scores_S=fall(worst.scores_S, top.scores_S),
+        resampled_SR=fall(worst.resampled_SR, top.resampled_SR),
+        seeded=worst.seeded or top.seeded,
+        limits=(-np.inf, 1),
+    )
+    return fallen.summary()
