@@ -205,7 +205,9 @@ def _start(scratch: str, options: RunOptions, trial_bytes: int) -> Placement:
     cpus, gpus, memory = local_resources()
     placement = place(options, cpus, gpus, memory, trial_bytes)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    with mock.patch.dict(os.environ, WORKER_ENVIRONMENT | {"HOME": scratch}):
+    # Processes that a study has no use for: the autoscaler's monitor, the log forwarder and the usage reporter.
+    unused = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT)
+    with _environment(WORKER_ENVIRONMENT | {"HOME": scratch}), mock.patch.multiple("ray._private.node.Node", **unused):
         _init(
             "local",
             num_cpus=placement.cpus * placement.workers,
@@ -213,8 +215,22 @@ def _start(scratch: str, options: RunOptions, trial_bytes: int) -> Placement:
             object_store_memory=_object_store_bytes(memory),
             include_dashboard=False,
             _temp_dir=scratch,
+            _system_config={"enable_worker_prestart": False},  # Ray would replace each worker that is taken
         )
     return placement
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, this leaves the other variables in place throughout, for other threads to read."""
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+        for name in changes.keys() - before.keys():
+            del os.environ[name]
 
 
 def _object_store_bytes(memory: float) -> int | None:

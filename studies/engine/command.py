@@ -29,6 +29,7 @@ class StudyFailed(Exception):
 def command(options: type[Options], main: Callable[[Options], object], argv: Sequence[str] | None = None) -> None:
     """Call `main` with the flags. Exit status: 2 for a mistake in the input, 1 for a failure, 130 if interrupted."""
     atexit.register(gc.freeze)  # or Python spends a second collecting the libraries as it exits
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a fifth of the time of importing them
     parsed = tyro.cli(options, args=argv)
     # Libraries read these as they load.
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")

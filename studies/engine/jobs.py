@@ -57,9 +57,12 @@ class Assignment:
     fast_cpu: bool = False
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Report:
-    """A job's news since its last report."""
+    """A job's news since its last report.
+
+    It has no `repr`, because Tune formats every result for logs that are off, and would spell out the weights.
+    """
 
     key: str
     state: State | Literal["out of memory", "refused"] = "running"

@@ -102,6 +102,8 @@ class Session:
         if self.weight_bytes:
             self._check_disk()
         self.display.progress("Starting Ray", 0)
+        if not self.tracking_uri:  # a server's login may be in the home folder, which is hidden while Ray starts
+            self.mirror.start()
         placement, scratch = self.running_ray.enter_context(cluster.connected(self.options, self.trial_bytes))
         self.display.say(f"Ray Tune: {placement}.")
         workers = Workers(

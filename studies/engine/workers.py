@@ -44,6 +44,7 @@ class PackTrainable(tune.Trainable):
         if config["home"]:
             os.environ["HOME"] = config["home"]  # Ray was started with a private one; models are cached in the real one
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # or streams queue behind each other
+        gc.disable()  # importing makes many objects, and no garbage
         import torch
 
         from studies.engine.loop import Pack
@@ -57,6 +58,7 @@ class PackTrainable(tune.Trainable):
         self.handle = context.current_actor
         self.fetch = lru_cache(maxsize=16)(ray.get)
         gc.freeze()  # keeps the collection after each trial short
+        gc.enable()
 
     def obey(self, sealed: list[ray.ObjectRef]) -> None:
         """The orders are opened in `step`, where a failure, such as a model that cannot be imported, is seen."""
