@@ -68,7 +68,7 @@ def allocator_settings() -> dict[str, str]:
 
 
 def ours(train: Histories, settings: Settings, device: str) -> Epoch:
-    model = MPLite(Setup(settings=settings, train=train, epochs=100, device=device, fast_gpu=True))
+    model = MPLite(Setup(settings=settings, train=train, epochs=100, device=device, fast_gpu=True, fast_cpu=True))
     return lambda epoch: float(model.train_epoch(epoch)["loss"])
 
 

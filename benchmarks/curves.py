@@ -44,7 +44,8 @@ def grid_flags(out: Path, task: str, seed: int, training_patients: int) -> list[
             full_size_mimic(data, seed)
         cohort = load_next_visit(data, task="diagnosis", cache=out / "cache")
         train = cohort.train.patients
-        parts = {"train": train[:training_patients], "valid": cohort.valid.patients, "test": cohort.test.patients}
+        spare = [*cohort.test.patients, *train[training_patients:]]
+        parts = {"train": train[:training_patients], "valid": cohort.valid.patients, "test": spare}
         split.write_text("patient,split\n" + "".join(f"{one},{name}\n" for name in parts for one in parts[name]))
     return [
         *("studies/mplite_search.py", "--data", data, "--split-file", split, "--task", task, "--out", out, "--gpus", 0),

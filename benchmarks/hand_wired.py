@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,7 +130,20 @@ class Trainer(nn.Module):
         return float(metrics.f1_score(truth, chosen, average="weighted", zero_division=0))
 
 
-def run_grid(cohort: Cohort, encoders: dict[int, nn.Module], task: str, epochs: int, scratch: str) -> list[float]:
+def trial(config: dict, cohort: Cohort, encoders: dict[int, nn.Module], task: str, epochs: int) -> None:
+    from ray import tune
+
+    torch.manual_seed(0)
+    trainer = Trainer(cohort, encoders[config["hidden_size"]], config, task, epochs, "cpu")
+    for _ in range(epochs):
+        trainer.train_epoch()
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save([trainer.state_dict(), trainer.optimizer.state_dict()], Path(folder, "state.pt"))
+            tune.report({"score": trainer.validate()}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def run_under_tune(trial: Callable[..., None], grid: dict, scratch: str, **given: object) -> list[float]:
+    """Each point's best score."""
     # This keeps Ray on loopback, and from asking cloud metadata addresses where it runs.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", HOME=scratch)
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S="0")
@@ -140,20 +153,11 @@ def run_grid(cohort: Cohort, encoders: dict[int, nn.Module], task: str, epochs: 
     from ray import tune
     from ray.air.integrations.mlflow import MLflowLoggerCallback
 
-    def trial(config: dict, cohort: Cohort, encoders: dict[int, nn.Module]) -> None:
-        torch.manual_seed(0)
-        trainer = Trainer(cohort, encoders[config["hidden_size"]], config, task, epochs, "cpu")
-        for _ in range(epochs):
-            trainer.train_epoch()
-            with tempfile.TemporaryDirectory() as folder:
-                torch.save([trainer.state_dict(), trainer.optimizer.state_dict()], Path(folder, "state.pt"))
-                tune.report({"score": trainer.validate()}, checkpoint=tune.Checkpoint.from_directory(folder))
-
     ray.init(address="local", include_dashboard=False, log_to_driver=False)
     tracking = MLflowLoggerCallback(f"sqlite:///{scratch}/mlflow.db", experiment_name="grid", save_artifact=True)
     results = tune.Tuner(
-        tune.with_parameters(trial, cohort=cohort, encoders=encoders),
-        param_space={key: tune.grid_search(values) for key, values in GRID.items()},
+        tune.with_parameters(trial, **given),
+        param_space={key: tune.grid_search(values) for key, values in grid.items()},
         tune_config=tune.TuneConfig(metric="score", mode="max", reuse_actors=True),
         run_config=tune.RunConfig(
             storage_path=scratch, verbose=0, checkpoint_config=tune.CheckpointConfig(1), callbacks=[tracking]
@@ -179,7 +183,9 @@ def main() -> None:
     encoders = {size: pretrained_encoder(cohort, size, flags.pretrain_epochs, "cpu") for size in GRID["hidden_size"]}
     cohort.pool = []
     with tempfile.TemporaryDirectory() as scratch:
-        scores = run_grid(cohort, encoders, flags.task, flags.epochs, scratch)
+        scores = run_under_tune(
+            trial, GRID, scratch, cohort=cohort, encoders=encoders, task=flags.task, epochs=flags.epochs
+        )
     print(json.dumps({"prepare_seconds": prepare_seconds, "scores": scores, "codes": len(cohort.codes)}))
 
 

@@ -215,7 +215,6 @@ def _start(scratch: str, options: RunOptions, trial_bytes: int) -> Placement:
             object_store_memory=_object_store_bytes(memory),
             include_dashboard=False,
             _temp_dir=scratch,
-            _system_config={"enable_worker_prestart": False},  # Ray would replace each worker that is taken
         )
     return placement
 

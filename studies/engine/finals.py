@@ -46,6 +46,7 @@ def race(session: Session, search: Search, count: int) -> list[Finalist]:
                 kind="finalist",
                 name=f"{trial.name.partition(':')[0]} again, seed {number + 1}",
                 objective=search.objective,
+                ends_on_plateau=search.options.prune,
             )
             for number in range(FINALIST_SEEDS if len(best) > 1 else 0)
         ]

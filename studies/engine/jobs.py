@@ -30,6 +30,7 @@ class Job:
     test: Any = None  # only final jobs are handed it
     objective: str = "loss"
     prunable: bool = False
+    ends_on_plateau: bool = False
     needs: "Job | None" = None  # a shared stage, whose weights this job is built with
     # How good the job must be for its weights to be sent back; None for never.
     keep_above: Merit | None = None

@@ -16,6 +16,7 @@ from ehr_models.errors import Diverged, Hopeless, InputError
 from ehr_models.protocol import Model, Scores, Setup
 from studies.engine import bundle
 from studies.engine.jobs import Assignment, Epoch, Report, merit
+from studies.engine.stopping import has_plateaued
 
 # A graph's private memory and the allocator's spare blocks come on top of the tensors themselves.
 MEMORY_MARGIN = 2
@@ -67,7 +68,6 @@ class Member:
         self.curve.append(epoch)
         self.report.epochs[number] = epoch
 
-        last = len(self.curve) == job.epochs
         if (
             self.best_epoch is None
             or not valid
@@ -76,7 +76,7 @@ class Member:
             self.best_epoch = number
             self.best = {name: tensor.detach().clone() for name, tensor in self.model.weights().items()}
         self.report.best_epoch, self.report.valid = self.best_epoch, self.best_valid()
-        if last:
+        if len(self.curve) == job.epochs or (job.ends_on_plateau and has_plateaued(self.curve, self.best_epoch)):
             self._conclude()
 
     def checkpoint(self) -> None:

@@ -130,7 +130,7 @@ class SearchOptions(RunOptions):
     sampler: Literal["tpe", "random", "grid"] = "tpe"
     """How settings are proposed."""
     prune: bool = True
-    """Stop trials that fall behind."""
+    """Stop trials that fall behind or level off."""
     objective: str | None = None
     """The validation metric to choose by, or loss. Default: weighted_f1 for diagnoses, else auroc."""
     finalists: int = 3

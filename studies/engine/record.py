@@ -65,7 +65,7 @@ class Run:
 
 
 def leaders(runs: Iterable[Run]) -> list[Run]:
-    """The runs that trained to the end, best first."""
+    """The runs that trained to their last epoch or to a plateau, best first."""
     return sorted((run for run in runs if run.state == "complete"), key=lambda run: run.merit, reverse=True)
 
 

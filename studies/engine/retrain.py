@@ -43,8 +43,8 @@ def retrain(
     device = "cuda" if placement.gpus else "cpu"
 
     pretrained = _stage_weights(job.needs, options, device, progress) if job.needs else None
-    # A run that the pruner stopped has its score from the epochs until then.
-    stopped = run.state == "pruned" and bool(run.curve)
+    # A run that was pruned or levelled off has its score from the epochs until then.
+    stopped = run.state in ("pruned", "complete") and bool(run.curve)
     assignment = Assignment(job, pretrained, fast_cpu=options.fast_cpu)
     member = _train(assignment, len(run.curve) if stopped else run.epochs, device, progress)
     if model and study.export:
@@ -54,7 +54,7 @@ def retrain(
             weights = Path(scratch) / "weights.safetensors"
             weights.write_bytes(as_safetensors(member.best))
             study.export(run.settings, weights, folder)
-    state = "pruned" if stopped and member.report.state in ("running", "complete") else member.report.state
+    state = run.state if stopped and member.report.state in ("running", "complete") else member.report.state
     return state, member.best_valid() if member.curve else {}
 
 

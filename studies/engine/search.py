@@ -100,7 +100,7 @@ class Search(Source):
         return job
 
     def judge(self, run: Run) -> bool:
-        # The first trial, the defaults where the space has them, is the mark to beat: it trains to the end.
+        # The first trial, the defaults where the space has them, is the mark to beat, so it is never pruned.
         return self.record.falls_behind(run) and run is not self.runs[0]
 
     def keeps(self, run: Run) -> bool:
@@ -168,6 +168,7 @@ class Search(Source):
             "kind": "trial",
             "name": name,
             "objective": self.objective,
+            "ends_on_plateau": self.options.prune,
         }
         return self.study.job(settings, seed, prunable=self.options.prune, keep_above=self._bar(), **details)
 
