@@ -38,9 +38,9 @@ def compare(data: Path, scratch: Path, rates: Sequence[float], epochs: int, spli
     )
     scores = dict(zip(rates, json.loads(theirs.output.splitlines()[-1])["scores"], strict=True))
     print(
-        f"{len(rates)} rates: {ours.seconds:.1f} s against {theirs.seconds:.1f} s, {theirs.seconds / ours.seconds:.1f}x; "
-        f"{summary['epochs_trained']} epochs against {epochs * len(rates)}; best AUROC "
-        f"{summary['best']['valid']['auroc']:.3f} at {summary['best']['params']['lr']:g} against "
+        f"{len(rates)} rates: {ours.seconds:.1f} s against {theirs.seconds:.1f} s, "
+        f"{theirs.seconds / ours.seconds:.1f}x; {summary['epochs_trained']} epochs against {epochs * len(rates)}; "
+        f"best AUROC {summary['best']['valid']['auroc']:.3f} at {summary['best']['params']['lr']:g} against "
         f"{max(scores.values()):.3f} at {max(scores, key=scores.__getitem__):g}\n  Trainer's scores:",
         ", ".join(f"{rate:g} {score:.3f}" for rate, score in scores.items()),
         flush=True,

@@ -7,7 +7,6 @@ loop, and through Ray Tune's OptunaSearch with ASHA. Both have two workers that 
 """
 
 import argparse
-import gc
 import math
 import statistics
 import tempfile
@@ -132,7 +131,7 @@ def summary(curves: Curves, traces: list[Trace]) -> str:
     needed = sorted(trace.epochs_to(curves.best - NOISE * curves.seed_sd) for trace in traces)
     regret = statistics.mean(curves.best - max(trace.scores) for trace in traces) / curves.seed_sd
     return (
-        f"median {statistics.median(needed):g} epochs, three in four by {needed[-(len(needed) // 4) - 1]:g}, reached in "
+        f"median {statistics.median(needed):g} epochs, 3 in 4 by {needed[-(len(needed) // 4) - 1]:g}, reached in "
         f"{sum(map(math.isfinite, needed))} of {len(needed)}; the whole search takes "
         f"{statistics.mean(len(trace.scores) for trace in traces):.0f} and ends {regret:.1f} sd below the best"
     )
@@ -156,7 +155,6 @@ def compare(out: Path, task: str, seed: int, training_patients: int, live: int) 
         f"{task}: the grid takes {sum(len(run.curve) for run in curves.trials):,} epochs; best {curves.best:.4f}, "
         f"sd over seeds {curves.seed_sd:.4f}, {within} of {len(curves.trials)} points within noise"
     )
-    gc.freeze()  # the trial loop collects after every trial
     traces = [ours(curves, number) for number in range(SEARCH_SEEDS)]
     print("  Default search:", summary(curves, traces))
     print("    good points pruned:", fairness(curves, traces))
@@ -170,13 +168,13 @@ def compare(out: Path, task: str, seed: int, training_patients: int, live: int) 
         )
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="keeps the data and the grids, for later runs")
     parser.add_argument("--seed", type=int, default=1, help="of the synthetic data")
     parser.add_argument("--training-patients", type=int, default=3000)
     parser.add_argument("--live", type=int, default=1, help="real searches of each task, with fresh training seeds")
-    flags = parser.parse_args()
+    flags = parser.parse_args(argv)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     flags.out.mkdir(parents=True, exist_ok=True)
     for task in ("diagnosis", "heart_failure"):

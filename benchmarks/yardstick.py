@@ -10,27 +10,21 @@ from pathlib import Path
 
 from benchmarks.hand_wired import FIRST_LR, GRID
 from benchmarks.harness import full_size_mimic, measure, write_space
-
-PREPARE = """
-import sys, pathlib
-from ehr_models.data.next_visit import load_next_visit
-print(load_next_visit(pathlib.Path(sys.argv[1]), task="diagnosis").counts["lab_rows"])
-"""
+from benchmarks.preparing import prepare
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a MIMIC-III folder of plain CSV files; default: a synthetic one")
     parser.add_argument("--seed", type=int, default=1, help="of the synthetic data")
     parser.add_argument("--tasks", nargs="+", default=["diagnosis", "heart_failure"])
-    flags = parser.parse_args()
+    flags = parser.parse_args(argv)
 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         data = flags.data.resolve() if flags.data else full_size_mimic(scratch / "mimic", flags.seed)
         space = write_space(scratch / "grid.toml", GRID | {"lr": FIRST_LR, "lr_decay": "exponential"})
-        prepared = measure("-c", PREPARE, data)
-        print(f"Preparing {int(prepared.output):,} lab rows: {prepared.seconds:.1f} s, {prepared.gigabytes:.2f} GB")
+        prepare(data)
         for task in flags.tasks:
             work, study = ["--task", task, "--epochs", 10, "--pretrain-epochs", 3], scratch / task / "grid"
             ours = measure(

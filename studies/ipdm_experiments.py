@@ -93,7 +93,9 @@ class Options(ReadingFlags, RunOptions):
                 raise InputError("--chat-endpoint must look like https://HOST/v1, and needs --chat-model.")
 
     def with_defaults(self) -> Options:
-        usual = (FULL if self.data else REDUCED) | {"task": ("table" if self.label else "ad_diagnosis",)}
+        usual: dict[str, Any] = (FULL if self.data else REDUCED) | {
+            "task": ("table" if self.label else "ad_diagnosis",)
+        }
         return replace(self, **{flag: value for flag, value in usual.items() if not getattr(self, flag)})
 
 

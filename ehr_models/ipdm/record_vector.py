@@ -39,6 +39,7 @@ def _pieces(column: Column) -> list[list[tuple[float, float, float]]]:
     flags = [[(0.0, 1.0, 0.0)]] * (len(column.common) + 1)
     if not column.limits:
         return flags
-    edges = (np.clip([column.limits[0], *column.cuts, column.limits[1]], *column.limits) - column.centre) / column.scale
+    lowest, highest = column.limits
+    edges = (np.clip([lowest, *column.cuts, highest], lowest, highest) - column.centre) / column.scale
     levels = [(low, high - low, 1 - (n + 0.5) / (len(edges) - 1)) for n, (low, high) in enumerate(pairwise(edges))]
     return [[level for level in levels if level[1] > 1e-6], *flags]

@@ -29,6 +29,7 @@ class RowAdam:
         self.lr, self.steps = adam.lr, adam.state[f"steps.{name}"]
         self.now, self.updated = 0, np.zeros(len(self.tables[0]), np.int64)
         self.row_type = np.min_scalar_type(len(self.updated))  # NumPy sorts short integers in linear time
+        self.taken: list[Tensor] = []
         first, second = BETAS
         self.rho = first / second**0.5
         coming = int(self.steps) + 1 + np.arange(steps + HORIZON)
@@ -37,6 +38,8 @@ class RowAdam:
 
     def bag(self, entries_N: Tensor, visits: Segments) -> Tensor:
         """`visits.bag` of the table. `step` takes the gradient from the result."""
+        if self.taken:
+            raise RuntimeError("A CodeLayer was read twice in one step. Use a Linear in its place.")
         order_N = np.argsort(entries_N.numpy().astype(self.row_type), kind="stable")
         ordered_N = entries_N.numpy()[order_N]
         new_N = np.diff(ordered_N, prepend=-1) > 0
@@ -56,7 +59,7 @@ class RowAdam:
         update([weights_UD], [gradient_UD], [means_UD], [squares_UD], [self.steps], self.lr)
         for table, rows_UD in zip(self.tables, self.taken, strict=True):
             table.numpy()[self.rows_U] = rows_UD.numpy()  # copies whole rows, unlike `index_copy_`
-        self.now += 1
+        self.now, self.taken = self.now + 1, []
         self.updated[self.rows_U] = self.now
 
     def finish(self) -> None:

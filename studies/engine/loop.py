@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -149,6 +150,7 @@ class Pack:
         self.device = device
         self.members: dict[str, Member] = {}
         self.next_checkpoint = 0.0
+        self.modules_frozen = 0
 
     def add(self, assignment: Assignment) -> None:
         self.members[assignment.job.key] = Member(assignment, self.device)
@@ -161,6 +163,10 @@ class Pack:
         for key in keys:
             del self.members[key]
         gc.collect()  # a model and its captured step refer to each other
+        if not self.members and len(sys.modules) > self.modules_frozen:
+            # Walking the libraries that a model has imported would take longer than a small trial does.
+            gc.freeze()
+            self.modules_frozen = len(sys.modules)
         if self.device == "cuda":
             torch.cuda.empty_cache()  # other workers share the device
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from studies.engine.intervals import difference, judge
-from studies.engine.report.content import Figure, Panel, Section, Series, Table
+from studies.engine.report.content import Cell, Figure, Panel, Section, Series, Table
 from studies.engine.report.words import counted, listed, metric_name, with_interval
 from studies.experiment_parts.bench import Bench, NotRun, Result
 from studies.experiment_parts.charts import PAPER_METRICS, UNDEFINED, best, intervals, score
@@ -76,18 +76,13 @@ def _compared(bench: Bench, title: str, models: list[Model], caption: str = "", 
         one.model.label: difference(one.test[metric], first.test[metric]) if one.test and first.test else UNDEFINED
         for one in results[1:]
     }
-    metrics = list(dict.fromkeys((metric, "auroc", "auprc", *PAPER_METRICS)))
-    table = Table(
-        name,
-        ["model", *map(metric_name, metrics), f"{metric_name(metric)} minus the first's"],
-        [
-            *(
-                [one.model.label, *(score(one, each) for each in metrics), gains.get(one.model.label)]
-                for one in results
-            ),
-            *([label, "not run", *[None] * len(metrics)] for label in not_run),
-        ],
-    )
+    others = [one for one in ("auroc", "auprc", *PAPER_METRICS) if one != metric]
+    rows: list[list[Cell]] = [
+        [one.model.label, score(one, metric), gains.get(one.model.label), *(score(one, other) for other in others)]
+        for one in results
+    ]
+    rows += [[f"{label} (not run)", None, None, *[None] * len(others)] for label in not_run]
+    table = Table(name, ["model", metric_name(metric), "minus the first's", *map(metric_name, others)], rows)
     finding = f"The highest test {metric_name(metric)} is {with_interval(scores[best(scores)])}: {best(scores)}."
     panels = [intervals(f"test {metric_name(metric)}", {"": scores})]
     if gains:

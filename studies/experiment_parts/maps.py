@@ -11,7 +11,7 @@ from ehr_models.ipdm.columns import fit_columns, numeric
 from ehr_models.ipdm.probes import embeddings
 from ehr_models.storage import replacing
 from studies.engine.intervals import estimates
-from studies.engine.report.content import Figure, Panel, Section, Series, Table
+from studies.engine.report.content import Cell, Figure, Panel, Section, Series, Table
 from studies.engine.report.figures import draw
 from studies.engine.report.page import SYNTHETIC
 from studies.engine.report.words import listed, with_interval
@@ -28,7 +28,8 @@ def tsne(bench: Bench) -> Section:
         probed(bench.final_jobs(model, condition, settings), embeddings, "embeddings")
         for condition, settings in zip(conditions, chosen, strict=True)
     ]
-    grouped, dotted, rows, clauses = [], [], [], []
+    rows: list[list[Cell]] = []
+    grouped, dotted, clauses = [], [], []
     for condition, runs in zip(conditions, bench.train(jobs), strict=True):
         test = condition.data.test
         if not runs or len(np.unique(test.patients)) < 2 * FEWEST_SHARING:

@@ -28,7 +28,9 @@ READ_FEATURE_SETS = {"few_features", "stability", "tsne", "unknown_features"}
 def prepare(session: Session, options: "Options", task: Task, path: Path | None) -> Bench:
     others = {flag for one in options.task for flag in OWN_FLAGS[one]} - set(OWN_FLAGS[task])
     shared = {one.name for one in fields(RecordOptions)} & {one.name for one in fields(options)} - others
-    reading = RecordOptions(**{name: getattr(options, name) for name in shared} | {"task": task, "data": path})
+    reading = RecordOptions(
+        **{name: getattr(options, name) for name in shared - {"task", "data"}}, task=task, data=path
+    )
     usual = Condition("all the data", [load_records(reading, session.display.progress)])
 
     feature_sets = {}

@@ -7,15 +7,17 @@ from typing import Any
 from studies.engine.folder import write_json
 from studies.engine.report.content import Page, Section
 from studies.engine.report.page import write_page
-from studies.engine.report.words import counted, spaced
+from studies.engine.report.words import counted
 from studies.engine.session import Session
 from studies.experiment_parts.bench import Bench
 
+TASKS = {"ad_diagnosis": "AD diagnosis", "ad_progression": "AD progression", "icu_death": "ICU death", "table": "Table"}
 
-def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[str, str], Section]) -> dict[str, Any]:
+
+def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[str, Any], Section]) -> dict[str, Any]:
     """`sections` are by task and experiment."""
     options, synthetic = benches[0].options, any(bench.usual.data.synthetic for bench in benches)
-    notes = list(dict.fromkeys(f"{spaced(bench.task)}: {note}" for bench in benches for note in bench.notes))
+    notes = list(dict.fromkeys(f"{TASKS[bench.task]}: {note}" for bench in benches for note in bench.notes))
     if synthetic:
         notes.append("Scores on synthetic data show that the experiments run. They say nothing about real patients.")
     if options.seeds == 1:
@@ -53,7 +55,7 @@ def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[st
 def _titled(task: str, section: Section) -> Section:
     return replace(
         section,
-        title=f"{spaced(task)}: {section.title}",
+        title=f"{TASKS[task]}: {section.title}",
         figures=[replace(one, name=f"{task}_{one.name}") for one in section.figures],
         tables=[replace(one, name=f"{task}_{one.name}") for one in section.tables],
     )

@@ -71,6 +71,20 @@ def test_the_ready_spaces_are_grids_of_one_setting(tmp_path, electra):
     assert tomllib.loads((SPACES / "ipdm_rates.toml").read_text())["lr"] == list(PAPER_RATES)
 
 
+@pytest.mark.slow
+def test_a_stored_study_goes_on_with_the_wordings_that_it_began_with(tmp_path, electra, monkeypatch):
+    flags, before = (
+        {"task": "ad_progression", "plm": electra, "epochs": 1, "final_seeds": 0},
+        ["digits", "levels", "both"],
+    )
+    with monkeypatch.context() as patch:
+        patch.setitem(ipdm_search.SPACE, "wording", before)
+        search(tmp_path, trials=1, **flags)
+    assert sum(search(tmp_path, trials=3, **flags)["trials"].values()) == 3
+    assert {run.settings["wording"] for run in Record.in_file(tmp_path / "s/optuna.journal").runs} <= set(before)
+    assert search(tmp_path / "new", trials=1, **flags)["best"]["params"]["wording"] == "embedded"
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import States
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import Linear
+from ehr_models.mplite.linear import CodeLayer, Linear
 from ehr_models.mplite.samples import Vocabulary
 from ehr_models.mplite.segments import Segments
 from ehr_models.protocol import Settings
@@ -29,7 +29,7 @@ class Dipole(Backbone):
         super().__init__(vocabulary, settings)
         self.width = size = settings["backbone_size"]
         self.attention = settings["attention"]
-        self.visit = Linear(len(vocabulary.codes), size, fan_in=size)
+        self.visit = CodeLayer(len(vocabulary.codes), size, fan_in=size)
         self.forwards, self.backwards = States(size, size), States(size, size, reverse=True)
         self.score: nn.Module
         if self.attention == "concatenation":

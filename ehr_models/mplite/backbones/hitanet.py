@@ -20,7 +20,7 @@ from ehr_models.mplite.backbones.attention import TransformerLayer, whole_heads
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.graphs import hold
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import Linear
+from ehr_models.mplite.linear import CodeLayer, Linear
 from ehr_models.mplite.samples import Vocabulary
 from ehr_models.protocol import Settings
 
@@ -47,7 +47,7 @@ class HiTANet(Backbone):
         super().__init__(vocabulary, settings)
         self.width = size = whole_heads(settings["backbone_size"])
         self.timestamps = settings["timestamps"]
-        self.visit = Linear(len(vocabulary.codes), size, fan_in=1)
+        self.visit = CodeLayer(len(vocabulary.codes), size, fan_in=1)
         self.summary = nn.Parameter(torch.randn(1, size))
         angles = np.arange(MOST_VISITS + 1)[:, None] / 10_000 ** (np.arange(0, size, 2) / size)
         hold(self, sinusoids=np.stack([np.sin(angles), np.cos(angles)], 2).reshape(-1, size).astype(np.float32))

@@ -48,7 +48,7 @@ STYLE: Any = {
 }
 # In inches.
 WIDTH, PANEL_HEIGHT, NAMED_ROW, LEGEND_ROW, LETTER = 9.6, 1.9, 0.24, 0.22, 0.072
-LEFT, RIGHT, BELOW, ABOVE = 0.7, 0.2, 0.5, 0.1
+LEFT, RADAR_LEFT, RIGHT, BELOW, ABOVE = 0.7, 0.3, 0.2, 0.5, 0.1
 LONGEST_LABEL = 44
 
 
@@ -79,6 +79,7 @@ def _canvas(panels: Sequence[Panel], most_columns: int, stamp: str) -> matplotli
     for place, panel in enumerate(panels):
         row, column = divmod(place, columns)
         left = 0.25 + LETTER * max(len(_short(name)) for name in panel.y_names) if panel.y_names else LEFT
+        left = RADAR_LEFT if panel.spokes else left
         x, y, across = column * cell_width + left, (rows - 1 - row) * cell_height + BELOW, cell_width - left - RIGHT
         box = x / width, y / height, max(across, 0.5) / width, (inner - NAMED_ROW * bool(panel.spokes)) / height
         axes = canvas.add_axes(box, polar=bool(panel.spokes))

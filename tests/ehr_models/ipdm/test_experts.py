@@ -76,6 +76,13 @@ def test_one_expert_trains_like_plain_adamw_over_the_whole_vocabulary(electra, t
     assert np.abs(expected - before).max() > 1e-2
 
 
+def test_attention_with_dropout_is_the_same_attention(bert, train):
+    model = build(bert, train, dropout=1e-9)
+    batch = batch_of(model, train, np.arange(12))
+    assert not batch.real_RL.all()
+    torch.testing.assert_close(model.network.train().expert_scores(batch), model.network.eval().expert_scores(batch))
+
+
 def test_training_leaves_the_shared_checkpoint_alone(bert, train):
     shared = load_checkpoint(bert, "masked").model
     before = deepcopy(shared.state_dict())

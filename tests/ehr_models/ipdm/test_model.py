@@ -85,9 +85,9 @@ def test_every_setting_changes_the_result(electra, bert, train, valid):
         assert np.abs(changed - usual).max() > 1e-5, name
 
 
-@pytest.mark.parametrize("top_k", [1, 2])
-def test_bucketed_steps_equal_exact_ones(electra, train, valid, top_k):
-    exact, bucketed = (build(electra, train, experts=3, top_k=top_k) for _ in range(2))
+@pytest.mark.parametrize(("top_k", "wording"), [(1, "digits"), (2, "embedded")])
+def test_bucketed_steps_equal_exact_ones(electra, train, valid, top_k, wording):
+    exact, bucketed = (build(electra, train, experts=3, top_k=top_k, wording=wording) for _ in range(2))
     bucketed.stepper.bucketed = True
     assert bucketed.train_epoch(0) == pytest.approx(exact.train_epoch(0), abs=1e-5)
     assert any(sum(counts) > top_k * samples for samples, counts, _ in bucketed.stepper.shapes)  # filler rows
@@ -96,7 +96,7 @@ def test_bucketed_steps_equal_exact_ones(electra, train, valid, top_k):
 
 def test_the_step_never_reads_a_value_on_the_host(electra, train, monkeypatch):
     """As a CUDA graph requires. Tensors on the meta device have shapes and no values."""
-    model, steps = build(electra, train, dropout=0.1), []
+    model, steps = build(electra, train, dropout=0.1, wording="embedded"), []
     model.stepper.bucketed, model.stepper.replay = True, lambda *arguments: steps.append(arguments)
     model._train_batch(np.arange(16), 1e-3, np.random.default_rng(0))
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which refuses that device

@@ -53,7 +53,7 @@ def pool(seed=0, rows=90):
     return LabPool(labs=Ragged.from_rows(labs), codes=codes, vocabulary=VOCABULARY, fingerprint=str(seed))
 
 
-def setup(train, *, seed=0, epochs=4, device="cpu", fast_gpu=True, pretrained=None, **changes):
+def setup(train, *, seed=0, epochs=4, device="cpu", fast_gpu=True, fast_cpu=False, pretrained=None, **changes):
     return Setup(
         settings=SETTINGS | changes,
         train=train,
@@ -61,5 +61,6 @@ def setup(train, *, seed=0, epochs=4, device="cpu", fast_gpu=True, pretrained=No
         epochs=epochs,
         device=device,
         fast_gpu=fast_gpu,
+        fast_cpu=fast_cpu,
         pretrained=pretrained,
     )

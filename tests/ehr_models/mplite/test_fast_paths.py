@@ -10,7 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from ehr_models.adam import Adam
+from ehr_models.dropout import Dropout
+from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.batches import Batcher
+from ehr_models.mplite.fitting import cross_entropies
 from ehr_models.mplite.linear import LARGE_PRODUCT, Linear
 from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.pretraining import LabPretraining
@@ -75,6 +78,60 @@ def test_large_linear_layers_match_matmul():
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def test_bfloat16_layers_stay_close_and_predict_in_single_precision():
+    torch.manual_seed(0)
+    layer, other, direction = Linear(200, 1001), Linear(50, 1001, bias=False), torch.randn(64, 1001)
+    inputs, more = torch.randn(64, 200, requires_grad=True), torch.randn(64, 50)
+    layer.bf16, plain = True, inputs @ layer.weight + layer.bias + more @ other.weight
+    ours, theirs = (
+        (outputs, *torch.autograd.grad(outputs, [inputs, layer.weight, layer.bias, other.weight], direction))
+        for outputs in (layer(inputs, (other, more)), plain)
+    )
+    errors = [
+        float((one - exact).detach().norm() / exact.detach().norm()) for one, exact in zip(ours, theirs, strict=True)
+    ]
+    assert 1e-4 < max(errors) < 0.01
+    assert_close(layer.eval()(inputs, (other, more)), plain, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("backbone", ["gru", "dipole"])
+def test_rows_left_alone_end_where_dense_adam_takes_them(backbone):
+    """In batches of one, most rows rest for many steps, and some batches have no code at all."""
+    train, own = cohorts.histories(patients=40), BACKBONES[backbone].defaults
+    changes = {**own, "backbone": backbone, "backbone_size": 8, "batch_size": 1, "lr": 1e-3, "final_lr": 1e-4}
+    dense, by_rows = (MPLite(cohorts.setup(train, fast_cpu=fast, **changes)) for fast in (False, True))
+    (name,) = by_rows.by_rows
+    start = dense.weights()[name].clone()
+    for epoch in range(3):
+        assert_close(by_rows.train_epoch(epoch), dense.train_epoch(epoch), rtol=1e-4, atol=0)
+    assert_close(by_rows.state(), dense.state(), rtol=1e-2, atol=1e-4)
+    assert (dense.weights()[name] - start).abs().max() > 1e-2
+
+
+def test_the_quick_loss_holds_for_logits_of_any_size():
+    (batch,) = MPLite(cohorts.setup(cohorts.histories(patients=8))).batcher.in_order(8)
+    for scale in (1, 100):
+        logits = scale * torch.randn(8, N_CODES, generator=torch.Generator().manual_seed(0))
+        assert_close(cross_entropies(logits, batch, logits.sigmoid()), cross_entropies(logits, batch))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(p, dtype):
+    torch.manual_seed(0)
+    inputs = (1 + torch.rand(999, 1001)).to(dtype).requires_grad_()
+    outputs = Dropout(p)(inputs)
+    outputs.sum().backward()
+    kept = (outputs != 0).float()
+    assert outputs.dtype == dtype and torch.equal(inputs.grad != 0, outputs != 0)
+    assert float(kept.mean()) == pytest.approx(1 - p, abs=0.002)
+    assert float((kept[:, 1:] * kept[:, :-1]).mean()) == pytest.approx((1 - p) ** 2, abs=0.002)
+    assert float(outputs.detach().double().sum() / (inputs.detach() * kept).sum()) == pytest.approx(
+        1 / (1 - p), rel=3e-4
+    )
+    assert torch.equal(Dropout(p).eval()(inputs), inputs)
+
+
 @pytest.mark.parametrize("weight_decay", [0.0, 0.1])
 def test_adam_matches_pytorch(weight_decay):
     torch.manual_seed(0)
@@ -96,11 +153,11 @@ def batches_of(epoch, count):
     return [order[start : start + 16] for start in range(0, count, 16)]
 
 
-@pytest.mark.parametrize("fill", [False, True])
+@pytest.mark.parametrize(("fill", "fast_cpu"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("task", ["diagnosis", "heart_failure"])
-def test_training_matches_dense_gru_bce_and_adam(task, fill):
+def test_training_matches_dense_gru_bce_and_adam(task, fill, fast_cpu):
     train = cohorts.histories(task=task)
-    model = MPLite(cohorts.setup(train))
+    model = MPLite(cohorts.setup(train, fast_cpu=fast_cpu))
     model.fill, network = fill, model.network
     gru = plain_gru(network.backbone.inputs, network.backbone.recurrence)
     head = nn.Linear(24 + 10, len(network.from_history.bias))

@@ -12,6 +12,7 @@ from ehr_models.errors import Hopeless, InputError
 from ehr_models.mplite.model import MPLite
 from studies.engine.jobs import ALWAYS, Assignment, Job
 from studies.engine.loop import Pack
+from studies.engine.stopping import has_plateaued
 from tests.ehr_models.mplite import cohorts
 
 GPUS = [pytest.param(way, marks=pytest.mark.gpu) for way in ("cuda", "cuda fast")]
@@ -30,7 +31,7 @@ def train(device, *assignments):
     pack, reports = Pack(device.split()[0]), {}
     for assignment in assignments:
         given = assignment if isinstance(assignment, Assignment) else Assignment(assignment)
-        pack.add(replace(given, fast_gpu=device.endswith("fast")))
+        pack.add(replace(given, fast_gpu=device.endswith("fast"), fast_cpu=True))
     while pack.members:
         for report in pack.advance():
             reports.setdefault(report.key, []).append(report)
@@ -54,6 +55,34 @@ def test_score_and_weights_are_those_of_the_best_epoch():
     model = MPLite(cohorts.setup(TRAIN))
     model.load(safetensors.torch.load(last.weights))
     assert model.score(VALID) == last.valid
+
+
+def test_a_trial_that_levels_off_ends_complete_with_its_weights():
+    overfitting = job(lr=0.2, final_lr=0.2, epochs=30)
+    whole, short = (train("cpu", replace(overfitting, ends_on_plateau=ends))["a"] for ends in (False, True))
+    assert losses(short) == losses(whole)[: len(short)] and len(short) < 15
+    assert short[-1].weights == whole[-1].weights
+
+
+@pytest.mark.parametrize(
+    ("losses", "best_epoch", "stops"),
+    [
+        ([1, 2, 3], 0, False),
+        ([1, 2, 3, 4], 0, True),
+        ([4, 3, 2, 1], 0, False),  # the score is flat, but the loss falls
+        ([1, 2, 3, 4], 3, False),  # the loss rises, but so does the score
+        ([1] * 29, 19, False),
+        ([1] * 30, 19, True),
+    ],
+)
+def test_a_plateau_is_long_beside_the_climb_before_it(losses, best_epoch, stops):
+    assert has_plateaued([{"valid_loss": loss} for loss in losses], best_epoch) == stops
+
+
+def test_formatting_a_report_does_not_spell_out_its_weights():
+    """Tune formats every result, on the thread that all workers wait for."""
+    last = train("cpu", job(epochs=1))["a"][-1]
+    assert len(last.weights) > 10_000 > 200 > len(f"{[last]}")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -26,7 +26,7 @@ def visits(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ipdm_flags(tmp_path_factory):
     space = tmp_path_factory.mktemp("space") / "space.toml"
-    space.write_text('lr = [1e-3, 3e-3]\nwording = "both"')
+    space.write_text('lr = [1e-3, 3e-3]\nwording = "embedded"')
     plm = save_model(tmp_path_factory.mktemp("plm"), embedding_size=16, initializer_range=0.1, **SMALL)
     return {"plm": plm, "space": space, "epochs": 1}
 
