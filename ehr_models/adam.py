@@ -41,7 +41,7 @@ class Adam:
             means, squares, steps = (
                 [self.state[f"{part}.{name}"] for name in names] for part in ("mean", "square", "steps")
             )
-            weights = [self.parameters[name] for name in names]
+            weights: list[Tensor] = [self.parameters[name] for name in names]
             update(weights, [gradients[name] for name in names], means, squares, steps, self.lr, decay)
         for name in gradients:
             self.parameters[name].grad = None

@@ -3,10 +3,11 @@
 Every metric takes sample weights for R resamples at once, so that one piece of code serves a plain score and its
 bootstrap. An undefined metric is NaN.
 
-Shapes: R resamples, N samples, C classes or codes, K ranks.
+Shapes: R resamples, N samples, P patients, C classes or codes, K ranks or thresholds.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,6 +16,8 @@ import numpy as np
 from ehr_models.ragged import Ragged
 
 RECALL_DEPTHS = (10, 20)
+# From each sample's bin and the number of bins, the weight in each bin: R by that number.
+Totals = Callable[[np.ndarray, int], np.ndarray]
 
 
 class Targets(ABC):
@@ -36,6 +39,12 @@ class Targets(ABC):
 
     @abstractmethod
     def resampled_scores(self, predictions: np.ndarray, weights_RN: np.ndarray) -> dict[str, np.ndarray]: ...
+
+    def by_patient(
+        self, predictions: np.ndarray, weights_RP: np.ndarray, patient_N: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """`resampled_scores` where each sample has its patient's weight."""
+        return self.resampled_scores(predictions, weights_RP.take(patient_N, 1))
 
     def scores(self, predictions: np.ndarray) -> dict[str, float]:
         resampled = self.resampled_scores(predictions, np.ones((1, len(self))))
@@ -65,14 +74,33 @@ class ClassTargets(Targets):
         return len(np.unique(self.labels)) == len(self.classes)
 
     def resampled_scores(self, predictions: np.ndarray, weights_RN: np.ndarray) -> dict[str, np.ndarray]:
-        chosen_N = np.where(predictions.any(1), predictions.argmax(1), (self.labels + 1) % len(self.classes))
+        return self._scores(
+            predictions, lambda bins_N, count: np.stack([np.bincount(bins_N, one, count) for one in weights_RN])
+        )
+
+    def by_patient(
+        self, predictions: np.ndarray, weights_RP: np.ndarray, patient_N: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """A patient may have hundreds of samples, so their weights are never written out."""
+        from scipy.sparse import csr_array
+
+        def totals(bins_N: np.ndarray, count: int) -> np.ndarray:
+            counts = csr_array((np.ones(len(self)), (bins_N, patient_N)), shape=(count, weights_RP.shape[1]))
+            return (counts @ weights_RP.T).T
+
+        return self._scores(predictions, totals)
+
+    def _scores(self, predictions: np.ndarray, totals: Totals) -> dict[str, np.ndarray]:
+        count = len(self.classes)
+        chosen_N = np.where(predictions.any(1), predictions.argmax(1), (self.labels + 1) % count)
+        confusion_RCC = totals(self.labels.astype(np.int64) * count + chosen_N, count**2).reshape(-1, count, count)
         per_class = [
-            _ranking_scores(self.labels == positive, predictions[:, positive], weights_RN)
-            | _decision_scores(self.labels == positive, chosen_N == positive, weights_RN)
-            for positive in ([1] if len(self.classes) == 2 else range(len(self.classes)))
+            _ranking_scores(self.labels == positive, predictions[:, positive], totals)
+            | _decision_scores(confusion_RCC, positive)
+            for positive in ([1] if count == 2 else range(count))
         ]
         scores = {name: np.mean([one[name] for one in per_class], 0) for name in per_class[0]}
-        scores["accuracy"] = _ratio(weights_RN @ (chosen_N == self.labels), weights_RN.sum(1))
+        scores["accuracy"] = _ratio(np.trace(confusion_RCC, 0, 1, 2), confusion_RCC.sum((1, 2)))
         return {name: scores[name] for name in self.metrics}
 
 
@@ -126,23 +154,28 @@ class CodeTargets(Targets):
         return {name: scores[name] for name in self.metrics}
 
 
-def _ranking_scores(truth_N: np.ndarray, risk_N: np.ndarray, weights_RN: np.ndarray) -> dict[str, np.ndarray]:
-    order = np.argsort(-risk_N, kind="stable")
-    thresholds = np.flatnonzero(np.diff(risk_N[order], append=-np.inf))  # tied samples cross a threshold together
-    hits, alarms = ((weights_RN * mask)[:, order].cumsum(1)[:, thresholds] for mask in (truth_N, ~truth_N))
-    new_hits, new_alarms = np.diff(hits, prepend=0), np.diff(alarms, prepend=0)
+def _ranking_scores(truth_N: np.ndarray, risk_N: np.ndarray, totals: Totals) -> dict[str, np.ndarray]:
+    """The positives' risks are the thresholds. Each has bins for negatives above, those tied, and positives."""
+    thresholds_K = np.append(np.unique(-risk_N[truth_N]), np.inf)
+    place_N = np.searchsorted(thresholds_K[:-1], -risk_N)
+    bins_N = 3 * place_N + (thresholds_K[place_N] == -risk_N) + truth_N
+    weights = totals(bins_N, 3 * len(thresholds_K))
+    above, tied, new_hits = (weights[:, kind::3] for kind in range(3))
+    hits, alarms = new_hits.cumsum(1), (above + tied).cumsum(1)
     return {
-        "auroc": _ratio((new_alarms * (hits - new_hits / 2)).sum(1), hits[:, -1] * alarms[:, -1]),
-        "auprc": _ratio((new_hits * np.nan_to_num(_ratio(hits, hits + alarms))).sum(1), hits[:, -1]),
+        "auroc": _ratio((new_hits * (alarms[:, -1:] - alarms + tied / 2)).sum(1), hits[:, -1] * alarms[:, -1]),
+        "auprc": _ratio((new_hits * hits / np.maximum(hits + alarms, 1e-300)).sum(1), hits[:, -1]),
     }
 
 
-def _decision_scores(truth_N: np.ndarray, chosen_N: np.ndarray, weights_RN: np.ndarray) -> dict[str, np.ndarray]:
-    hits, positives, chosen = (weights_RN @ mask for mask in (truth_N & chosen_N, truth_N, chosen_N))
+def _decision_scores(confusion_RCC: np.ndarray, positive: int) -> dict[str, np.ndarray]:
+    hits = confusion_RCC[:, positive, positive]
+    positives, chosen = confusion_RCC[:, positive].sum(1), confusion_RCC[:, :, positive].sum(1)
+    negatives = confusion_RCC.sum((1, 2)) - positives
     return {
         "f1": _ratio(2 * hits, positives + chosen),
         "sensitivity": _ratio(hits, positives),
-        "specificity": _ratio(weights_RN @ (~truth_N & ~chosen_N), weights_RN @ ~truth_N),
+        "specificity": _ratio(negatives - (chosen - hits), negatives),
     }
 
 

@@ -18,7 +18,7 @@ from scipy.special import stdtrit
 from ehr_models.metrics import ClassTargets, Targets
 
 RESAMPLES = 400
-WEIGHTS_AT_ONCE = 2_000_000
+WEIGHTS_AT_ONCE = 20_000_000
 FEWEST_PATIENTS = 5  # for an interval
 TAIL = 0.025
 
@@ -74,7 +74,7 @@ def estimates(
         rarest = min(len(np.unique(patient_N[targets.labels == label])) for label in np.unique(targets.labels))
     constant = all((one == one[0]).all() for one in predictions)
     plain = [targets.scores(one) for one in predictions]
-    chunks = [[targets.resampled_scores(one, weights) for one in predictions] for weights in _resamples(patient_N)]
+    chunks = [[targets.by_patient(one, weights, patient_N) for one in predictions] for weights in _resamples(patient_N)]
     return {
         metric: Estimate(
             np.array([scores[metric] for scores in plain]),
@@ -94,7 +94,7 @@ def _resamples(patient_N: np.ndarray) -> Iterator[np.ndarray]:
     for done in range(0, RESAMPLES, at_once):
         drawn_RP = random.integers(count, size=(min(at_once, RESAMPLES - done), count))
         cells = (drawn_RP + count * np.arange(len(drawn_RP))[:, None]).ravel()
-        yield np.bincount(cells, minlength=drawn_RP.size).reshape(drawn_RP.shape).take(patient_N, 1).astype(float)
+        yield np.bincount(cells, minlength=drawn_RP.size).reshape(drawn_RP.shape).astype(float)
 
 
 def _margin(resampled_R: np.ndarray, models: Sequence[Estimate]) -> float:

@@ -40,6 +40,15 @@ def test_class_scores_match_scikit_learn(seed, n_classes):
     )
 
 
+@given(seeds, st.sampled_from([2, 3]))
+def test_weighing_patients_is_weighing_their_samples(seed, n_classes):
+    (targets, risks), random = random_classes(seed, n_classes), np.random.default_rng(seed)
+    patients, weights = random.integers(9, size=len(targets)), random.integers(3, size=(4, 9)).astype(float)
+    plain = targets.resampled_scores(risks, weights[:, patients])
+    for name, scores in targets.by_patient(risks, weights, patients).items():
+        np.testing.assert_allclose(scores, plain[name])
+
+
 @given(seeds)
 def test_weighted_f1_matches_scikit_learn(seed):
     targets, rankings = random_codes(seed)
