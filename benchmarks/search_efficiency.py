@@ -102,15 +102,19 @@ def ours(curves: Curves, seed: int, **flags: Any) -> Trace:
     return Trace.of(search.runs)
 
 
-def stock(curves: Curves, seed: int, trials: int = TRIALS) -> Trace:
-    """At their defaults. Any epoch of any trial counts, as if the weights of each were kept."""
+def stock(curves: Curves, seed: int, *, generous: bool = False) -> Trace:
+    """At their defaults. Any epoch of any trial counts, as if the weights of each were kept.
+
+    `generous` gives them three times the trials, and charges nothing for the epochs of a point that they repeat.
+    """
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
 
     space = {key: optuna.distributions.CategoricalDistribution(values) for key, values in GRID.items()}
     searcher = OptunaSearch(space, metric="score", mode="max", seed=seed)
     scheduler = ASHAScheduler(metric="score", mode="max", max_t=curves.trials[0].epochs)
-    trace, waiting, running = Trace(), [str(number) for number in reversed(range(trials))], {}
+    waiting = [str(number) for number in reversed(range(TRIALS * (3 if generous else 1)))]
+    trace, running, paid = Trace(), {}, set()
     while waiting or running:
         while waiting and len(running) < WORKERS:
             name = waiting.pop()
@@ -119,7 +123,9 @@ def stock(curves: Curves, seed: int, trials: int = TRIALS) -> Trace:
         for name, epochs in list(running.items()):
             number, epoch = next(epochs)
             result = {"training_iteration": number, "score": epoch[f"valid_{curves.objective}"]}
-            trace.scores.append(result["score"])
+            if not (generous and id(epoch) in paid):
+                trace.scores.append(result["score"])
+            paid.add(id(epoch))
             searcher.on_trial_result(name, result)
             if scheduler.on_trial_result(None, SimpleNamespace(trial_id=name), result) == scheduler.STOP:
                 searcher.on_trial_complete(name, result)
@@ -158,7 +164,8 @@ def compare(out: Path, task: str, seed: int, training_patients: int, live: int) 
     traces = [ours(curves, number) for number in range(SEARCH_SEEDS)]
     print("  Default search:", summary(curves, traces))
     print("    good points pruned:", fairness(curves, traces))
-    print("  OptunaSearch with ASHA:", summary(curves, [stock(curves, number) for number in range(SEARCH_SEEDS)]))
+    for label, generous in (("OptunaSearch with ASHA", False), ("The same, repeats free", True)):
+        print(f"  {label}:", summary(curves, [stock(curves, one, generous=generous) for one in range(SEARCH_SEEDS)]))
     for number in range(1, live + 1):
         name = f"live-{task}-{seed}-{training_patients}-{number}"
         measure(*grid_flags(out, task, seed, training_patients), "--seed", number, "--final-seeds", 0, "--name", name)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ehr_models.errors import InputError
+from ehr_models.ipdm.settings import check_settings
 from studies.engine.command import command
 from studies.engine.options import RunOptions, refuse_password
 from studies.ipdm_data import ReadingFlags, Task
@@ -87,6 +88,8 @@ class Options(ReadingFlags, RunOptions):
             raise InputError("--experiment and --model each need a value. Give one, or leave the flag out.")
         if len(set(self.task)) < len(self.task) or len(self.data) not in (0, 1, len(self.task)):
             raise InputError("Name each --task once, and give --data one path, or one for each task in their order.")
+        if self.template is not None:
+            check_settings({"template": self.template})
         if self.chat_endpoint is not None:
             refuse_password("--chat-endpoint", self.chat_endpoint, "set EHR_CHAT_API_KEY")
             if not (self.chat_endpoint.startswith(("http://", "https://")) and self.chat_model):
@@ -109,12 +112,14 @@ def run_experiments(options: Options) -> dict[str, Any]:
     from studies.experiment_parts.catalogue import section_of
 
     with opened(options) as session:
+        wanted = {*options.experiment, *report.reported(session.folder, options)}
+        options = replace(options, experiment=tuple(one for one in get_args(Experiment) if one in wanted))
         paths = options.data * len(options.task) or [None] * len(options.task)
         benches = [preparation.prepare(session, options, *pair) for pair in zip(options.task, paths, strict=False)]
         preparation.begin(session, benches)
         sections = {}
         for bench in benches:
-            for experiment in dict.fromkeys(options.experiment):
+            for experiment in options.experiment:
                 session.display.say(f"\n{bench.task}: {experiment}")
                 sections[bench.task, experiment] = section_of(experiment, bench)
                 session.display.say(sections[bench.task, experiment].finding)

@@ -12,7 +12,7 @@ import numpy as np
 from ehr_models.data.records import Records
 from ehr_models.ipdm.columns import fit_columns, numeric
 from ehr_models.ipdm.scoring import class_shares, log_loss
-from ehr_models.protocol import Build, Setup
+from ehr_models.protocol import Build, Scores, Setup
 from ehr_models.training import Untrained
 
 FOLDS = 3
@@ -30,6 +30,10 @@ class Baseline(Untrained):
 
     def predict(self, split: Records) -> np.ndarray:
         return self.fitted(split.values)
+
+    def score(self, split: Any) -> Scores:
+        probabilities_SC = self.predict(split)
+        return split.targets.scores(probabilities_SC) | {"loss": log_loss(split.targets.labels, probabilities_SC)}
 
     def _folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Rows to fit and rows to score. A fold that would take a whole class away is left out."""

@@ -39,7 +39,8 @@ def load_invocation(folder: Folder) -> Invocation:
     """This imports the study's script."""
     if not (folder.private / FILE).exists():
         raise InputError(
-            f"{folder.private} lacks the study's flags. MLflow never has them: use the folder that the search ran in."
+            f"{folder.private} lacks a search's flags. MLflow never has them: use the folder that the search ran in. "
+            "The runs of a table or of the experiments cannot be rerun."
         )
     stored = json.loads((folder.private / FILE).read_text(), object_hook=_restored)
     flags = {name: tuple(value) if isinstance(value, list) else value for name, value in stored["flags"].items()}

@@ -115,4 +115,5 @@ def _looks_elsewhere(folder: Folder, fingerprint: str) -> int:
     summaries = [
         json.loads(one.summary.read_text()) for one in others if one.name != folder.name and one.summary.exists()
     ]
+    summaries += [task for one in summaries for task in one.get("tasks", {}).values()]  # of studies with several
     return sum(one.get("times_test_was_scored", 0) for one in summaries if one.get("data_fingerprint") == fingerprint)

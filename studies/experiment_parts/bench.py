@@ -63,7 +63,7 @@ class Bench:
     usual: Condition
     text: Model
     feature_sets: dict[str, Condition]  # ADNI's; other data has none
-    language_models: dict[str, Model | str]  # or why one cannot be loaded
+    language_models: dict[str, Model | None]  # None for one that cannot be loaded
     outlooks: list[Outlook]  # IPDM's own language model first
     results: dict[tuple[str, str], Result] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -28,11 +28,10 @@ def ablations(bench: Bench) -> Section:
 
 
 def language_models(bench: Bench) -> Section:
-    known = bench.language_models
-    missing = "".join(f"Not run: {why} " for why in known.values() if isinstance(why, str))
-    if not (models := [one_expert(model, name) for name, model in known.items() if isinstance(model, Model)]):
-        raise NotRun(missing.replace("Not run: ", ""))
-    not_run = [name for name, why in known.items() if isinstance(why, str)]
+    not_run = [name for name, model in bench.language_models.items() if model is None]
+    missing = f"These could not be loaded: {listed(not_run)}. " if not_run else ""
+    if not (models := [one_expert(model, name) for name, model in bench.language_models.items() if model]):
+        raise NotRun(missing.strip())
     return _compared(bench, "Language models", models, f"Each has one expert and reads text only. {missing}", not_run)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ehr_models.ipdm.baselines import BoostedTrees, Logistic
@@ -84,13 +85,18 @@ def text_ipdm(plm: str, size: Size, template: str) -> Model:
 
 def embedded_ipdm(text: Model, size: Size) -> Model:
     first, rates = EMBEDDED_RATES[size]
-    model = text.changed("IPDM", wording="embedded", lr=first, record_lr=Config.record_lr)
+    model = text.changed("IPDM + record vector", wording="embedded", lr=first, record_lr=Config.record_lr)
     return replace(model, searched={"lr": rates, "record_lr": _log(3e-4, 3e-3)})
 
 
 def without_input_prompts(text: Model) -> Model:
     model = text.changed("Without input prompts", wording="bare_levels")
     return replace(model, searched={**text.searched, "wording": ["bare_levels", "bare_digits"]})
+
+
+def public_name(model: str) -> str:
+    """A hub name, or a folder's name without its path."""
+    return Path(model).name if Path(model).is_absolute() or Path(model).is_dir() else model
 
 
 def one_expert(text: Model, label: str = "Without the mixture") -> Model:

@@ -14,7 +14,7 @@ from ehr_models.storage import digest
 from studies.engine.session import Session
 from studies.engine.space import Space
 from studies.experiment_parts.bench import Bench, Condition
-from studies.experiment_parts.models import Model, text_ipdm
+from studies.experiment_parts.models import Model, public_name, text_ipdm
 from studies.ipdm_data import OWN_FLAGS, RecordOptions, Task, load_records
 from studies.ipdm_outlook import Outlook, look_ahead
 
@@ -52,12 +52,16 @@ def prepare(session: Session, options: "Options", task: Task, path: Path | None)
         outlooks.append(look_ahead(space, widest.data, options, options.epochs or 1))
         return text_ipdm(plm, outlooks[-1].size, template)
 
-    text, language_models = surveyed(str(options.plm)), dict[str, Model | str]()
-    for name in options.language_models if "language_models" in options.experiment else ():
+    text, language_models = surveyed(str(options.plm)), dict[str, Model | None]()
+    for place, name in enumerate(
+        dict.fromkeys(options.language_models) if "language_models" in options.experiment else (), 1
+    ):
+        label = public_name(name) + f" ({place})" * (public_name(name) in language_models)
         try:
-            language_models[name] = surveyed(name)
+            language_models[label] = surveyed(name)
         except InputError as error:
-            language_models[name] = str(error).partition(" Give --plm")[0]
+            language_models[label] = None
+            session.display.say_once(str(error).partition(" Give --plm")[0])
     return Bench(
         session=session,
         options=options,
@@ -82,7 +86,9 @@ def begin(session: Session, benches: list[Bench]) -> None:
     synthetic = any(bench.usual.data.synthetic for bench in benches)
     trial_bytes, weight_bytes = max((outlook.trial_bytes, outlook.weight_bytes) for outlook in outlooks)
     session.begin(identity, {"data": sources, "synthetic": str(synthetic).lower()}, trial_bytes, weight_bytes)
-    session.note_test_look(digest(options.trials, options.epochs, options.objective, options.plm, options.template))
+    choices = options.trials, options.epochs, options.objective, options.plm, options.template
+    for bench in benches:
+        session.note_test_look(f"{bench.task} {digest(bench.usual.data.fingerprint, *choices)}")
     session.display.say(f"IPDM's experiments on {sources}{' (SYNTHETIC data)' * synthetic}. {outlooks[0].forecast}")
     if options.chat_endpoint and "zero_shot" in options.experiment:
         session.display.say(f"The test records will be sent to {options.chat_endpoint}.")

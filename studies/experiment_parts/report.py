@@ -1,15 +1,22 @@
 """The experiments as one page with its exports, and as summary.json."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
-from studies.engine.folder import write_json
+from ehr_models.storage import digest
+from studies.engine.folder import Folder, write_json
+from studies.engine.options import RunOptions
 from studies.engine.report.content import Page, Section
 from studies.engine.report.page import write_page
 from studies.engine.report.words import counted
 from studies.engine.session import Session
 from studies.experiment_parts.bench import Bench
+from studies.experiment_parts.models import public_name
+
+if TYPE_CHECKING:
+    from studies.ipdm_experiments import Options
 
 TASKS = {"ad_diagnosis": "AD diagnosis", "ad_progression": "AD progression", "icu_death": "ICU death", "table": "Table"}
 
@@ -22,15 +29,24 @@ def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[st
         notes.append("Scores on synthetic data show that the experiments run. They say nothing about real patients.")
     if options.seeds == 1:
         notes.append("With one seed, intervals cover patients only and no difference is clear. Raise --seeds.")
-    if (looks := len(session.test_looks)) > 1:
+    if "ipdm" in options.model:
         notes.append(
-            f"Test was scored under {looks} budgets or models, so choosing among them would flatter the choice."
+            "IPDM + record vector is not the paper's model: it is also given the record's numbers as a vector, which "
+            "may be doing the work. Text-only IPDM is the paper's."
         )
+    notes += [
+        f"{TASKS[bench.task]}: test was scored under {_looks(bench)} choices of data, budget or model, so choosing "
+        "among them would flatter the choice."
+        for bench in benches
+        if _looks(bench) > 1
+    ]
     notes.append("Intervals cover patients and seeds, on one split. Each is 95% alone, not jointly.")
     summary = {
         "name": session.folder.name,
         "synthetic": synthetic,
-        **{flag: getattr(options, flag) for flag in ("protocol", "split_seed", "plm", "trials", "epochs", "seeds")},
+        **{flag: getattr(options, flag) for flag in ("protocol", "split_seed", "trials", "epochs", "seeds")},
+        "plm": public_name(str(options.plm)),
+        "flags_digest": _flags_digest(options),
         "notes": notes,
         "tasks": {
             bench.task: _of_task(bench, {name: one for (task, name), one in sections.items() if task == bench.task})
@@ -42,7 +58,7 @@ def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[st
     budget = ", ".join(counted(summary[f"{noun}s"], noun) for noun in ("trial", "epoch", "seed"))
     page = Page(
         title="IPDM's experiments",
-        subtitle=f"Study {session.folder.name}: {options.plm}, {options.protocol} protocol; {budget}.",
+        subtitle=f"Study {session.folder.name}: {summary['plm']}, {options.protocol} protocol; {budget}.",
         verdict=[f"{section.title}. {section.finding}" for section in shown],
         notes=notes,
         sections=shown,
@@ -50,6 +66,22 @@ def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[st
     )
     write_page(page, session.folder)
     return summary
+
+
+def reported(folder: Folder, options: "Options") -> list[Any]:
+    """The experiments of the present report, if it was made with these flags. They need no more training."""
+    summary = json.loads(folder.summary.read_text()) if folder.summary.exists() else {}
+    same = summary.get("flags_digest") == _flags_digest(options)
+    return [name for task in summary["tasks"].values() for name in task["experiments"]] if same else []
+
+
+def _flags_digest(options: "Options") -> str:
+    placement = {one.name for one in fields(RunOptions)} - {"epochs", "split_file"}  # or part of the study's identity
+    return digest({name: str(value) for name, value in vars(options).items() if name not in {"experiment", *placement}})
+
+
+def _looks(bench: Bench) -> int:
+    return sum(look.startswith(bench.task) for look in bench.session.test_looks)
 
 
 def _titled(task: str, section: Section) -> Section:
@@ -66,6 +98,7 @@ def _of_task(bench: Bench, sections: Mapping[str, Section]) -> dict[str, Any]:
     return {
         "data": data.source,
         "data_fingerprint": data.fingerprint,
+        "times_test_was_scored": _looks(bench),
         "cohort": dict(data.counts),
         "objective": bench.objective,
         "experiments": {

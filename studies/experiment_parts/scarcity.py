@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from ehr_models.data.records import FEWEST_SHARING
 from ehr_models.data.subsets import with_training_share
+from ehr_models.ipdm.columns import fit_columns
 from studies.engine.intervals import Estimate, Interval
 from studies.engine.report.content import Figure, Section, Table
-from studies.engine.report.words import listed, metric_name
+from studies.engine.report.words import counted, listed, metric_name
 from studies.experiment_parts.bench import Bench, Condition, NotRun, Result
 from studies.experiment_parts.charts import UNDEFINED, best, intervals, score
 
 SHARES = (0.1, 0.01)
+FEWEST_PATIENTS = 2 * FEWEST_SHARING  # with fewer, a model may keep next to nothing of any feature
 LONGER = 3  # a subset trains for so many times the epochs, each of which has far fewer steps
 
 
@@ -23,6 +26,8 @@ def few_features(bench: Bench) -> Section:
 
 def few_samples(bench: Bench) -> Section:
     conditions = [bench.usual, *_subsets(bench)]
+    if len(conditions) == 1:
+        raise NotRun("There are too few training patients to take a share of.")
     sizes = listed(f"{len(one.data.train.targets):,}" for one in conditions)
     return _across(
         bench,
@@ -35,6 +40,8 @@ def few_samples(bench: Bench) -> Section:
 
 def stability(bench: Bench) -> Section:
     conditions = [*(bench.feature_sets.values() or [bench.usual]), *_subsets(bench)]
+    if len(conditions) == 1:
+        raise NotRun("It needs ADNI's feature sets, or more training patients.")
     grid, metrics = _grid(bench, conditions), list(dict.fromkeys(("accuracy", bench.metric)))
     falls = {metric: {model: _fall(row, metric) for model, row in grid.items()} for metric in metrics}
     steadiest = (
@@ -53,13 +60,19 @@ def stability(bench: Bench) -> Section:
 
 
 def _subsets(bench: Bench) -> list[Condition]:
-    seeds = range(bench.options.seed, bench.options.seed + (bench.options.seeds or 1))
-    return [
-        Condition(
-            f"{share:.0%} of patients", [with_training_share(bench.usual.data, share, one) for one in seeds], LONGER
-        )
-        for share in SHARES
-    ]
+    seeds, conditions = range(bench.options.seed, bench.options.seed + (bench.options.seeds or 1)), []
+    for share in SHARES:
+        label, draws = f"{share:.0%} of patients", [with_training_share(bench.usual.data, share, one) for one in seeds]
+        if len(np.unique(draws[0].train.patients)) < FEWEST_PATIENTS:
+            bench.notes.append(f"Training on {label} was not run, as they are fewer than {FEWEST_PATIENTS}.")
+            continue
+        conditions.append(Condition(label, draws, LONGER))
+        if blank := max(sum(not (one.cuts or one.common) for one in fit_columns(data.train)) for data in draws):
+            bench.notes.append(
+                f"With {label}, up to {counted(blank, 'feature')} had values for fewer than {FEWEST_SHARING} of them. "
+                "Every model but the boosted trees reads those values as unknown."
+            )
+    return conditions
 
 
 def _grid(bench: Bench, conditions: list[Condition]) -> dict[str, list[Result]]:

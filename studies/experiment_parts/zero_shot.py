@@ -16,7 +16,7 @@ from studies.engine.report.words import metric_name, with_interval
 from studies.engine.study import Baseline
 from studies.experiment_parts.bench import Bench, NotRun
 from studies.experiment_parts.charts import PAPER_METRICS, intervals, score
-from studies.experiment_parts.models import Model
+from studies.experiment_parts.models import Model, public_name
 
 
 def zero_shot(bench: Bench) -> Section:
@@ -26,10 +26,11 @@ def zero_shot(bench: Bench) -> Section:
         try:
             load_chat_model(name, torch.bfloat16)
         except InputError as error:
-            raise NotRun(str(error)) from None
+            bench.session.display.say(str(error))
+            raise NotRun(f"{public_name(name)} could not be loaded as a chat model.") from None
     # The address stays out of MLflow, but answers from another one are not these.
     settings = {"chat_model": name, "stem": STEMS[bench.task][0]} | ({"endpoint": digest(endpoint)} if endpoint else {})
-    model = Model(f"{name}, zero-shot", build, settings, {})
+    model = Model(f"{public_name(name)}, zero-shot", build, settings, {})
     orders = list(range(min(bench.options.seeds or 1, len(data.test.targets.classes))))
     study, label = bench.study(model, bench.usual), bench.name(model, bench.usual)
     jobs = finals.final_jobs(study, label, settings, Baseline(), "loss", orders)
@@ -42,8 +43,8 @@ def zero_shot(bench: Bench) -> Section:
     chat, trained = (with_interval(score(one, "accuracy")) for one in results)
     return Section(
         "Zero-shot",
-        f"Test accuracy is {chat} for {name} and {trained} for {results[1].model.label}; {unparsed:.0%} of the chat "
-        "model's answers were not a class.",
+        f"Test accuracy is {chat} for {public_name(name)} and {trained} for {results[1].model.label}; "
+        f"{unparsed:.0%} of the chat model's answers were not a class.",
         [Figure("zero_shot", [intervals("test score", scores)])],
         [
             Table(

@@ -24,7 +24,7 @@ from tests.studies.inline import inline
 def every(tmp_path_factory):
     """Every experiment, as small as it goes."""
     folder = tmp_path_factory.mktemp("experiments")
-    write_adni(folder / "ADNIMERGE.csv", subjects=90)
+    write_adni(folder / "ADNIMERGE.csv", subjects=150)
     plm = save_model(folder / "electra", **SMALL | {"num_hidden_layers": 1})
     with endpoint(lambda question: (200, "Normal." if "female" in question.lower() else "Perhaps", {})) as (url, asked):
         options = Options(
@@ -86,19 +86,30 @@ def test_budgets_are_equal_and_only_final_seeds_see_test(every):
     (chat, _), *_ = task["experiments"]["zero_shot"]["tables"].values()
     assert 0 < chat["unparseable"] < 1 - chat["accuracy"]["mean"]
     assert all(options.chat_endpoint.encode() not in path.read_bytes() for path in Folder(options.folder).published())
+    assert str(options.out.parent) not in Folder(options.folder).report.read_text()
 
 
 @pytest.mark.slow
-def test_a_part_again_trains_nothing_and_another_task_says_what_does_not_apply(every, tmp_path):
+def test_a_part_again_trains_and_drops_nothing_and_another_task_says_what_does_not_apply(every, tmp_path):
     options, task, _ = every
     before = len(runs_of(options))
     with inline():
         again = run_experiments(replace(options, experiment=("few_samples", "zero_shot")))["tasks"]["ad_diagnosis"]
         assert len(runs_of(options)) == before
-        assert repr(again["experiments"]["few_samples"]) == repr(task["experiments"]["few_samples"])
+        assert repr(again) == repr(task)
         icu = Options(out=tmp_path, task=("icu_death",), plm=options.plm, experiment=("few_features", "zero_shot"))
         skipped = run_experiments(replace(icu, chat_model=str(tmp_path)))["tasks"]["icu_death"]["experiments"]
     assert [one["finding"][:7] for one in skipped.values()] == ["Not run"] * 2
+
+
+@pytest.mark.slow
+def test_other_features_on_the_same_patients_count_as_another_look(every, tmp_path):
+    flags = {"out": tmp_path, "experiment": ("few_samples",), "model": ("svm",), "objective": "loss"}
+    with inline():
+        first, second = (run_experiments(replace(every[0], features=name, **flags)) for name in ("easy", "bio"))
+    assert [one["tasks"]["ad_diagnosis"]["times_test_was_scored"] for one in (first, second)] == [1, 2]
+    assert "under 2 choices" in " ".join(second["notes"])
+    assert "Training on 1% of patients was not run" in " ".join(first["notes"])
 
 
 @given(st.integers(0, 99), st.integers(0, 60), st.integers(1, 6))
@@ -117,6 +128,7 @@ def test_a_dot_of_the_published_map_stands_for_five_patients_at_least(seed, coun
     [
         ({"chat_endpoint": "http://localhost:1/v1"}, "needs --chat-model"),
         ({"chat_endpoint": "https://me:secret@localhost/v1", "chat_model": "m"}, "holds a password"),
+        ({"template": "no slot"}, "template is 'no slot'"),
         ({"seeds": 0}, "--seeds is 0"),
         ({"task": ("table", "table")}, "each --task once"),
         ({"subject": "id"}, "--subject has no meaning"),

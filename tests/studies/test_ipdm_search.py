@@ -67,7 +67,7 @@ def test_the_ready_spaces_are_grids_of_one_setting(tmp_path, electra):
         space = ipdm_search.study(ipdm_search.Options(out=tmp_path, plm=electra, space=path), silent).space
         (key,) = space.dimensions
         sizes[key] = len(space.grid())
-    assert sizes == {"lr": 14, "template": 3 * 18, "hard_cap": 6, "soft_weight": 5, "wording": 4}
+    assert sizes == {"lr": 14, "template": 3 * 18, "hard_cap": 6, "soft_weight": 5, "wording": 3}
     assert tomllib.loads((SPACES / "ipdm_rates.toml").read_text())["lr"] == list(PAPER_RATES)
 
 

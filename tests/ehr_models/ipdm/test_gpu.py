@@ -11,8 +11,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(("plm", "head", "top_k"), [("electra", "auto", 1), ("bert", "auto", 2), ("bert", "cls", 1)])
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 0.03), (True, 0.1)])
-def test_replayed_steps_agree_with_the_cpu(request, valid, plm, head, top_k, bf16, tolerance):
-    train, options = records(400), {"head": head, "top_k": top_k, "wording": "levels", "schedule": "linear"}
+@pytest.mark.parametrize("wording", ["levels", "embedded"])
+def test_replayed_steps_agree_with_the_cpu(request, valid, plm, head, top_k, bf16, tolerance, wording):
+    train, options = records(400), {"head": head, "top_k": top_k, "wording": wording, "schedule": "linear"}
     cpu, gpu = (build(request.getfixturevalue(plm), train, device=device, **options) for device in ("cpu", "cuda"))
     gpu.stepper.step.bf16 &= bf16
     before = cpu.predict(valid)
