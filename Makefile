@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow lint
 
@@ -7,11 +8,11 @@ demo: .venv/installed
 	$(BIN)/python studies/mplite_search.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 # The tests that start Ray, servers or a browser, or train for longer.
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow --durations=10
+	$(PYTEST) -m slow --durations=10
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

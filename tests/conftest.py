@@ -6,6 +6,8 @@ from hypothesis import settings
 
 # As in a worker. On these small tensors, more threads only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Ray's workers would otherwise give way to the tests that run beside them.
+os.environ.setdefault("RAY_worker_niceness", "0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -119,7 +120,7 @@ def alive(pid):
 
 @contextlib.contextmanager
 def started(command, environment, cwd=servers.ROOT):
-    clean = {name: value for name, value in servers.clean_environment().items() if not name.startswith("RAY_")}
+    clean = {name: value for name, value in servers.clean_environment().items() if not re.match("RAY_[A-Z]", name)}
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             # It ends if the test is killed, and hears SIGINT even if the test, run in the background, ignores that.
