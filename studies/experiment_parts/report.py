@@ -29,7 +29,7 @@ def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[st
         notes.append("Scores on synthetic data show that the experiments run. They say nothing about real patients.")
     if options.seeds == 1:
         notes.append("With one seed, intervals cover patients only and no difference is clear. Raise --seeds.")
-    if "ipdm" in options.model:
+    if any(one.settings.get("wording") == "embedded" for bench in benches for one in bench.results.values()):
         notes.append(
             "IPDM + record vector is not the paper's model: it is also given the record's numbers as a vector, which "
             "may be doing the work. Text-only IPDM is the paper's."
