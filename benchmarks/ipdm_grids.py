@@ -56,7 +56,7 @@ def compare(data: Path, scratch: Path, rates: Sequence[float], epochs: int, spli
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="icu_stays.csv")
-    parser.add_argument("--split-seed", type=int, default=5)
+    parser.add_argument("--split-seed", type=int, default=7)
     flags = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch:
         compare(flags.data.resolve(), Path(scratch), EIGHT_RATES, 2, flags.split_seed, "--no-prune")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -81,6 +82,7 @@ def study(options: Options, progress: Progress) -> Study:
         epochs=epochs,
         final_seeds=final_seeds,
         first=[] if options.space else first,
+        doubt=lambda settings: abs(math.log(settings["lr"] / LIKELY_RATES[outlook.size]["levels"][0])),
         notes=outlook.notes,
         forecast=outlook.forecast,
         weight_bytes=outlook.weight_bytes,

@@ -79,6 +79,8 @@ class Search(Source):
         grid, default = study.space.grid() or [], study.space.default_point()
         if options.sampler != "grid":
             grid = [grid[place] for place in np.random.default_rng(options.seed).permutation(len(grid))]
+        elif options.prune:  # a trial can fall behind only those that came before it
+            grid = sorted(grid, key=lambda point: study.doubt(study.space.settings(point)))
         self.grid = deque(grid)
         self.opening = deque([] if options.sampler == "grid" else [*([default] if default else []), *study.first])
 

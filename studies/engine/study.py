@@ -61,6 +61,7 @@ class Study:
     epochs: int = 20
     final_seeds: int = 5
     first: Sequence[Settings] = ()  # points to try right after the defaults
+    doubt: Callable[[Settings], float] = lambda settings: 0  # a pruned grid starts where this is lowest
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     stage: Callable[[Settings], Stage | None] = lambda settings: None
     facts: Mapping[str, Any] = field(default_factory=dict)  # what else the results depend on, such as the task

@@ -61,6 +61,13 @@ def test_hopeless_rates_stop_within_the_first_epoch_unless_pruning_is_off(tmp_pa
 
 
 @pytest.mark.slow
+def test_a_grid_of_rates_starts_with_the_likeliest(tmp_path, electra):
+    flags = {"plm": electra, "space": SPACES / "ipdm_rates.toml", "sampler": "grid", "epochs": 1, "final_seeds": 0}
+    search(tmp_path, task="ad_progression", trials=2, **flags)
+    assert [run.settings["lr"] for run in Record.in_file(tmp_path / "s/optuna.journal").runs] == [5e-4, 1e-3]
+
+
+@pytest.mark.slow
 def test_the_ready_spaces_are_grids_of_one_setting(tmp_path, electra):
     sizes = {}
     for path in SPACES.glob("ipdm_*.toml"):
