@@ -37,6 +37,11 @@ from studies.engine.study import Study
 
 WORKERS, TRIALS, SEARCH_SEEDS = 2, 30, 40
 NOISE = 2  # standard deviations over seeds
+STOCK: dict[str, dict[str, Any]] = {
+    "OptunaSearch with ASHA": {},
+    "The same, repeats free": {"generous": True},
+    "The same, repeats free, with our rungs": {"generous": True, "grace_period": 12, "reduction_factor": 3},
+}
 
 
 @dataclass
@@ -102,8 +107,8 @@ def ours(curves: Curves, seed: int, **flags: Any) -> Trace:
     return Trace.of(search.runs)
 
 
-def stock(curves: Curves, seed: int, *, generous: bool = False) -> Trace:
-    """At their defaults. Any epoch of any trial counts, as if the weights of each were kept.
+def stock(curves: Curves, seed: int, *, generous: bool = False, **halving: int) -> Trace:
+    """At their defaults, but for `halving`. Any epoch of any trial counts, as if the weights of each were kept.
 
     `generous` gives them three times the trials, and charges nothing for the epochs of a point that they repeat.
     """
@@ -112,7 +117,7 @@ def stock(curves: Curves, seed: int, *, generous: bool = False) -> Trace:
 
     space = {key: optuna.distributions.CategoricalDistribution(values) for key, values in GRID.items()}
     searcher = OptunaSearch(space, metric="score", mode="max", seed=seed)
-    scheduler = ASHAScheduler(metric="score", mode="max", max_t=curves.trials[0].epochs)
+    scheduler = ASHAScheduler(metric="score", mode="max", max_t=curves.trials[0].epochs, **halving)
     waiting = [str(number) for number in reversed(range(TRIALS * (3 if generous else 1)))]
     trace, running, paid = Trace(), {}, set()
     while waiting or running:
@@ -144,13 +149,14 @@ def summary(curves: Curves, traces: list[Trace]) -> str:
 
 
 def fairness(curves: Curves, traces: Iterable[Trace]) -> str:
-    """Of the tries of points within noise of the best, how many were pruned, by how the rate decays."""
+    """Of the tries of points within noise of the best, how many were pruned, by first rate and its decay."""
     good, tries, pruned = curves.best - NOISE * curves.seed_sd, Counter[str](), Counter[str]()
     for run in (run for trace in traces for run in trace.runs):
         if stored(curves, run.settings).valid[curves.objective] >= good:
-            tries[run.settings["lr_decay"]] += 1
-            pruned[run.settings["lr_decay"]] += run.state == "pruned"
-    return ", ".join(f"{decay} {pruned[decay]} of {count}" for decay, count in sorted(tries.items()))
+            schedule = f"{run.settings['lr']:g} {run.settings['lr_decay']}"
+            tries[schedule] += 1
+            pruned[schedule] += run.state == "pruned"
+    return ", ".join(f"{schedule} {pruned[schedule]} of {count}" for schedule, count in sorted(tries.items()))
 
 
 def compare(out: Path, task: str, seed: int, training_patients: int, live: int) -> None:
@@ -164,8 +170,8 @@ def compare(out: Path, task: str, seed: int, training_patients: int, live: int) 
     traces = [ours(curves, number) for number in range(SEARCH_SEEDS)]
     print("  Default search:", summary(curves, traces))
     print("    good points pruned:", fairness(curves, traces))
-    for label, generous in (("OptunaSearch with ASHA", False), ("The same, repeats free", True)):
-        print(f"  {label}:", summary(curves, [stock(curves, one, generous=generous) for one in range(SEARCH_SEEDS)]))
+    for label, changes in STOCK.items():
+        print(f"  {label}:", summary(curves, [stock(curves, one, **changes) for one in range(SEARCH_SEEDS)]))
     for number in range(1, live + 1):
         name = f"live-{task}-{seed}-{training_patients}-{number}"
         measure(*grid_flags(out, task, seed, training_patients), "--seed", number, "--final-seeds", 0, "--name", name)
