@@ -29,6 +29,22 @@ def shuffled(patients: np.ndarray, seed: int, purpose: str = "split") -> np.ndar
     return np.argsort(np.frombuffer(tickets, "<u8"), kind="stable")
 
 
+def by_rarity(labels: np.ndarray) -> np.ndarray:
+    """Strata in which a rarer class is higher."""
+    return np.argsort(np.argsort(-np.bincount(labels), kind="stable"))[labels]
+
+
+def queues_by_stratum(
+    distinct: np.ndarray, places: np.ndarray, strata: np.ndarray | None, seed: int, purpose: str = "split"
+) -> list[np.ndarray]:
+    """Each stratum's patients, `shuffled`, as places in `distinct`. Rows have `places`; a patient's highest counts."""
+    stratum = np.zeros(len(distinct), np.int64)
+    if strata is not None:
+        np.maximum.at(stratum, places, np.unique(strata, return_inverse=True)[1])
+    order = shuffled(distinct, seed, purpose)
+    return [order[stratum[order] == one] for one in np.unique(stratum)]
+
+
 def split_patients(
     patients: np.ndarray, shares: Sequence[float], seed: int, strata: np.ndarray | None = None
 ) -> np.ndarray:
@@ -45,11 +61,7 @@ def split_patients(
             f"The cohort is too small to split into training, validation and test patients: it has {len(distinct)} "
             f"and needs at least {FEWEST_PATIENTS}. Use data with more patients."
         )
-    stratum = np.zeros(len(distinct), np.int64)
-    if strata is not None:
-        np.maximum.at(stratum, places, np.unique(strata, return_inverse=True)[1])
-    order = shuffled(distinct, seed)
-    queues = [order[stratum[order] == one] for one in np.unique(stratum)]
+    queues = queues_by_stratum(distinct, places, strata, seed)
     splits = np.full(len(distinct), TRAIN)
     for split in (TEST, VALID):
         size = max(1, round(len(distinct) * shares[split] / sum(shares)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ehr_models.data.records import Records
-from ehr_models.data.splits import shuffled
+from ehr_models.data.splits import by_rarity, queues_by_stratum
 from ehr_models.protocol import Dataset
 from ehr_models.storage import digest
 
@@ -28,11 +28,7 @@ def with_training_share(data: Dataset[Records], share: float, seed: int) -> Data
     """
     train, labels_S = data.train, data.train.targets.labels
     patients, patient_S = np.unique(train.patients, return_inverse=True)
-    rarity_C = np.argsort(np.argsort(-np.bincount(labels_S), kind="stable"))
-    stratum_P = np.zeros(len(patients), np.int64)
-    np.maximum.at(stratum_P, patient_S, rarity_C[labels_S])
-    order = shuffled(patients, seed, "subset")
-    queues = (order[stratum_P[order] == stratum] for stratum in np.unique(stratum_P))
+    queues = queues_by_stratum(patients, patient_S, by_rarity(labels_S), seed, "subset")
     kept_S = np.isin(patient_S, np.concatenate([queue[: math.ceil(share * len(queue) - 1e-9)] for queue in queues]))
     fewer = replace(
         train,

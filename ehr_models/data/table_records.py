@@ -10,7 +10,7 @@ import pandas as pd
 from ehr_models.data.groups import SEXES, age_bands
 from ehr_models.data.headers import fold
 from ehr_models.data.records import FEWEST_SHARING, Feature, Records
-from ehr_models.data.splits import SPLITS, TEST, TRAIN, VALID, read_split_file, split_patients
+from ehr_models.data.splits import SPLITS, TEST, TRAIN, VALID, by_rarity, read_split_file, split_patients
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Dataset
@@ -63,8 +63,7 @@ class Samples:
         """Each row's split. Rows of one unit stay together, in the stratum of their rarest class."""
         if file is not None:
             return read_split_file(file, units)
-        rarity = np.argsort(np.argsort(-np.bincount(self.targets.labels), kind="stable"))
-        return split_patients(units, shares_for(test_share), seed, rarity[self.targets.labels])
+        return split_patients(units, shares_for(test_share), seed, by_rarity(self.targets.labels))
 
     def dataset(
         self, splits: np.ndarray, *, source: str, synthetic: bool, counts: Mapping[str, int], notes: Sequence[str]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ehr_models.data.records import Records
 from ehr_models.ipdm.columns import fit_columns, numeric
-from ehr_models.ipdm.scoring import class_shares, log_loss
+from ehr_models.ipdm.scoring import class_shares, log_loss, scores_and_loss
 from ehr_models.protocol import Build, Scores, Setup
 from ehr_models.training import Untrained
 
@@ -32,8 +32,7 @@ class Baseline(Untrained):
         return self.fitted(split.values)
 
     def score(self, split: Any) -> Scores:
-        probabilities_SC = self.predict(split)
-        return split.targets.scores(probabilities_SC) | {"loss": log_loss(split.targets.labels, probabilities_SC)}
+        return scores_and_loss(split.targets, self.predict(split))
 
     def _folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Rows to fit and rows to score. A fold that would take a whole class away is left out."""

@@ -17,7 +17,7 @@ from ehr_models.ipdm.gate import choose
 from ehr_models.ipdm.mixture import Mixture, collate, round_up
 from ehr_models.ipdm.predictor import Description, Predictor
 from ehr_models.ipdm.rates import CHECK_EVERY, Overwriting, rates, refuse_too_low
-from ehr_models.ipdm.scoring import class_shares, log_loss
+from ehr_models.ipdm.scoring import class_shares, scores_and_loss
 from ehr_models.ipdm.step import Step, Stepper
 from ehr_models.protocol import Scores, Setup
 from ehr_models.training import TorchModel, epoch_seed
@@ -110,4 +110,4 @@ class IPDM(Predictor, TorchModel):
         probabilities_SC = self.predict(split)
         if not np.isfinite(probabilities_SC).all():
             raise Diverged(f"The predictions are no longer finite at lr={self.config.lr:g}.")
-        return split.targets.scores(probabilities_SC) | {"loss": log_loss(split.targets.labels, probabilities_SC)}
+        return scores_and_loss(split.targets, probabilities_SC)

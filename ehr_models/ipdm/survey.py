@@ -11,6 +11,7 @@ from ehr_models.errors import InputError
 from ehr_models.ipdm.checkpoint import load_checkpoint
 from ehr_models.ipdm.model import IPDM
 from ehr_models.ipdm.predictor import Description
+from ehr_models.precision import has_bf16
 from ehr_models.protocol import Settings, Setup
 
 # The share of a large product's speed that a whole step attains, and what a step costs whatever its size.
@@ -43,7 +44,7 @@ class Survey:
     def seconds_per_epoch(self, device: str = "cpu") -> float:
         """A rough guess from this device's speed at one product, on as many threads as PyTorch now uses."""
         kind = torch.device(device).type
-        bf16 = kind == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        bf16 = kind == "cuda" and has_bf16(torch.device(device))
         size = 8192 if kind == "cuda" else 768
         square = torch.ones(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
         seconds = math.inf

@@ -110,6 +110,11 @@ class Bench:
         trained = self.train(jobs)
         return [self.result(*arm, settings, runs) for arm, settings, runs in zip(arms, chosen, trained, strict=True)]
 
+    def probe(self, model: Model, conditions: Sequence[Condition], probe: Probe, *identity: Any) -> list[list[Run]]:
+        """Each condition's seeds of the tuned model, with what `probe` finds on test."""
+        chosen = zip(conditions, self.tuned([(model, condition) for condition in conditions]), strict=True)
+        return self.train([probed(self.final_jobs(model, *choice), probe, *identity) for choice in chosen])
+
     def final_jobs(self, model: Model, condition: Condition, settings: Settings) -> list[Job]:
         study, name, draws = self.study(model, condition), self.name(model, condition), condition.draws
         seeds = finals.final_seeds(self.options.seed, self.options.seeds or 1)

@@ -15,7 +15,7 @@ from studies.engine.report.content import Cell, Figure, Panel, Section, Series, 
 from studies.engine.report.figures import draw
 from studies.engine.report.page import SYNTHETIC
 from studies.engine.report.words import listed, with_interval
-from studies.experiment_parts.bench import Bench, NotRun, probed
+from studies.experiment_parts.bench import Bench, NotRun
 from studies.experiment_parts.models import one_expert
 
 MOST_SAMPLES, NEIGHBOURS = 2000, 10
@@ -23,14 +23,10 @@ MOST_SAMPLES, NEIGHBOURS = 2000, 10
 
 def tsne(bench: Bench) -> Section:
     model, conditions = one_expert(bench.text), list(bench.feature_sets.values())[:4] or [bench.usual]
-    chosen = bench.tuned([(model, condition) for condition in conditions])
-    jobs = [
-        probed(bench.final_jobs(model, condition, settings), embeddings, "embeddings")
-        for condition, settings in zip(conditions, chosen, strict=True)
-    ]
+    trained = bench.probe(model, conditions, embeddings, "embeddings")
     rows: list[list[Cell]] = []
     grouped, dotted, clauses = [], [], []
-    for condition, runs in zip(conditions, bench.train(jobs), strict=True):
+    for condition, runs in zip(conditions, trained, strict=True):
         test = condition.data.test
         if not runs or len(np.unique(test.patients)) < 2 * FEWEST_SHARING:
             continue

@@ -8,7 +8,7 @@ from ehr_models.ipdm.probes import NumberTargets, guesses
 from studies.engine.intervals import estimates
 from studies.engine.report.content import Cell, Figure, Section, Table
 from studies.engine.report.words import listed
-from studies.experiment_parts.bench import Bench, NotRun, probed
+from studies.experiment_parts.bench import Bench, NotRun
 from studies.experiment_parts.charts import intervals
 from studies.experiment_parts.models import one_expert
 
@@ -40,15 +40,11 @@ def unknown_features(bench: Bench) -> Section:
     if not truths:
         raise NotRun(f"No feature outside {listed(TRAINED_ON)} is known for {FEWEST_KNOWN} test patients.")
     truths[RANDOM] = np.random.default_rng(0).random(len(whole.targets))
-    chosen = bench.tuned([(model, condition) for condition in conditions])
-    jobs = [
-        probed(bench.final_jobs(model, condition, settings), partial(guesses, [*truths]), "guesses", [*truths])
-        for condition, settings in zip(conditions, chosen, strict=True)
-    ]
+    trained = bench.probe(model, conditions, partial(guesses, [*truths]), "guesses", [*truths])
 
     rows: list[list[Cell]] = []
     ranks: dict[str, dict[str, dict[str, float]]] = {}
-    for condition, runs in zip(conditions, bench.train(jobs), strict=True):
+    for condition, runs in zip(conditions, trained, strict=True):
         seeds = bench.arrays(runs, "guesses")
         for place, (name, truth) in enumerate(truths.items() if runs else ()):
             known, random = ~np.isnan(truth), np.random.default_rng(place)
