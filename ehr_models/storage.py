@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,11 +27,21 @@ def digest(*parts: Any) -> str:
     return hashed.hexdigest()[:16]
 
 
+def partial_name(path: Path) -> Path:
+    """Where `path` is written until it is complete."""
+    return path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+
+def partial_files(folder: Path) -> list[Path]:
+    """What writers in `folder` have not finished, perhaps because they were killed."""
+    return [path for path in folder.glob(".*.partial") if re.fullmatch(r"\..+\.\d+\.partial", path.name)]
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = partial_name(path)
     try:
         with partial.open("wb") as file:
             yield file

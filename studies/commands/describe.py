@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ehr_models.errors import InputError
+from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
 from studies.ipdm_data import RecordFlags, RecordOptions, load_records
 from studies.mplite_data import CohortOptions, load_cohort
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ehr_models.protocol import Dataset, Progress
 
 NEXT_VISIT_TASKS = ("diagnosis", "heart_failure")
+SPLITS = ["train", "valid", "test", "all"]
 HIDING = "Hidden: cells of 1 to 10 patients, and those from which a subtraction would give them."
 
 
@@ -59,6 +61,8 @@ def describe(options: Options) -> None:
 
     search = _search_options(options)
     task = search.chosen_task
+    path = options.csv or search.out / f"cohort-{task}{'' if options.data else '-demo'}.csv"
+    refuse_to_replace(path, "--csv", lambda header: header[2:] == SPLITS)
     with Display() as display:
         data = _load(search, display.progress)
         if isinstance(search, CohortOptions):
@@ -66,7 +70,7 @@ def describe(options: Options) -> None:
         else:
             counts, caveat = {} if data.synthetic else published.RECORDS.get(task, {}), published.RECORDS_CAVEAT
         title = f"{data.source}{' (SYNTHETIC data)' * data.synthetic}"
-        columns, rows = [title, task, "train", "valid", "test", "all"], cohort_rows(data, counts)
+        columns, rows = [title, task, *SPLITS], cohort_rows(data, counts)
         grid = Grid(*(Column(name, overflow="fold") for name in ("", *columns[2:])), box=None)
         for section, members in groupby(rows, lambda row: row[0]):
             grid.add_row(one_line(section), style="bold")
@@ -76,7 +80,6 @@ def describe(options: Options) -> None:
             display.console.width = 200  # or cells would be cut to fit 80 columns
         display.say(f"{title}, {task}", grid)
         display.say(HIDING + f"\n'As published' is from the paper or its code. {caveat}" * bool(counts))
-        path = options.csv or search.out / f"cohort-{task}{'' if options.data else '-demo'}.csv"
         with replacing(path) as file:
             file.write(as_csv(Table("cohort", columns, rows)).encode())
         display.say(f"Table: {path}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 from tyro.conf import Positional
 
 from ehr_models.errors import InputError
+from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
 from studies.engine.folder import Folder
 from studies.engine.options import refuse_password
@@ -22,6 +24,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from studies.serving.scored import Labelled
+
+# A column that a user has added shows that the file holds work of theirs.
+OUR_HEADER = (
+    r"patient,predicts,(rank,code,description,)?probability,unknown_codes(,observed)?"
+    r"|((line|row|patient|visit|stay|hours_in_icu),)+prediction,probability_.*,unknown_categories(,observed)?"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +103,7 @@ def _check(options: Options) -> None:
         raise InputError(f"--out is {options.out}. Name a file that ends in .csv, such as predictions.csv.")
     if options.out.exists() and options.out.resolve().is_relative_to(options.data.resolve()):
         raise InputError(f"--out would replace {options.out}, which is part of --data. Name another file.")
+    refuse_to_replace(options.out, "--out", lambda header: bool(re.fullmatch(OUR_HEADER, ",".join(header))))
 
 
 @contextmanager

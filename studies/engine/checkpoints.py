@@ -12,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from ehr_models.errors import InputError
+from ehr_models.storage import partial_files
 from studies.engine.folder import Folder, durably
+from studies.engine.record import Run
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ class _Disk:
     def __init__(self, root: Path) -> None:
         self.root = root
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for leftover in partial_files(root):
+            leftover.unlink()
 
     def names(self) -> list[str]:
         return [path.name for path in self.root.iterdir()]
@@ -68,8 +72,8 @@ class _Bucket:
 
 
 class Checkpoints:
-    def __init__(self, folder: Folder, place: str | None, unfinished: Collection[str]) -> None:
-        """Open the study's checkpoints under `place`, and delete all but those of the `unfinished` runs."""
+    def __init__(self, folder: Folder, place: str | None, runs: Collection[Run]) -> None:
+        """Open the checkpoints of the study's `runs` under `place`, and delete those of the runs that have ended."""
         own = f"ehr-study-{folder.read_manifest()['id']}"
         self.store: _Disk | _Bucket
         try:
@@ -79,8 +83,10 @@ class Checkpoints:
                 self.store = _Disk(Path(place, own).expanduser() if place else folder.checkpoints)
             if place:
                 self.store.write("probe", b"")
-            self.stored = {_name(run_id) for run_id in unfinished} & set(names := self.store.names())
-            for name in set(names) - self.stored:
+                self.store.delete("probe")
+            names = set(self.store.names())
+            self.stored = names & {_name(run.id) for run in runs if run.state == "running"}
+            for name in names & {_name(run.id) for run in runs} - self.stored:
                 self.store.delete(name)
         except OSError as error:
             if not place:

@@ -68,8 +68,7 @@ class Orders:
 class Dispatcher:
     def __init__(self, record: Record, folder: Folder, options: RunOptions) -> None:
         self.record, self.folder, self.options = record, folder, options
-        unfinished = [run.id for run in record.runs if run.state == "running"]
-        self.checkpoints = Checkpoints(folder, options.checkpoints, unfinished)
+        self.checkpoints = Checkpoints(folder, options.checkpoints, record.runs)
         self.packing = Packing(options.trials_per_gpu, options.fast_gpu)
         self.sources: list[Source] = []
         self.source_of: dict[str, Source] = {}  # of every unfinished job

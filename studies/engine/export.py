@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ehr_models.errors import InputError
+from ehr_models.storage import partial_name
 from studies.engine.folder import ORIGIN, write_json
 from studies.engine.record import Run
 from studies.engine.session import Session
@@ -21,27 +22,27 @@ def export_winner(session: Session, study: Study, run: Run) -> None:
     with suppress(FileNotFoundError, ValueError):
         if json.loads((folder.model / ORIGIN).read_text()) == origin:
             return
-    try:
-        with replacing_folder(folder.model) as model:
-            study.export(run.settings, folder.weights(run.id), model)
-            write_json(model / ORIGIN, origin)
-    except InputError as error:  # the study's answer stands without a model, but not beside a former winner's
-        shutil.rmtree(folder.model, ignore_errors=True)
-        session.display.say(f"No model was saved. {error}")
+    with staging(folder.model) as staged:
+        try:
+            study.export(run.settings, folder.weights(run.id), staged)
+            write_json(staged / ORIGIN, origin)
+            files = [path for path in staged.rglob("*") if path.is_file()]
+        except InputError as error:  # the study's answer stands without a model, but not beside a former winner's
+            session.display.say(f"No model was saved. {error}")
+            files = []
+        # A model without its origin is saved again, so that file goes first and comes last.
+        folder.inventory.remove(folder.model / ORIGIN)
+        folder.inventory.remove(folder.model)
+        for path in sorted(files, key=lambda path: path.name == ORIGIN):
+            folder.inventory.move_in(path, folder.model / path.relative_to(staged))
 
 
 @contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `path` once it is complete."""
-    new, old = (path.with_name(f".{path.name}.{age}") for age in ("new", "old"))
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    new.mkdir(parents=True)
+def staging(path: Path) -> Iterator[Path]:
+    """A new folder beside `path`, in which to complete what is then moved there."""
+    staged = partial_name(path)
+    staged.mkdir(parents=True)
     try:
-        yield new
-        if path.exists():
-            path.rename(old)
-        new.rename(path)
+        yield staged
     finally:
-        for leftover in (new, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(staged, ignore_errors=True)

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import socket
 import time
 import uuid
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from ehr_models.errors import InputError
+from studies.engine.inventory import Inventory
+from studies.engine.migration import results_without_inventory
 
 FORMAT = 1
 ORIGIN = "origin.json"  # in a model's folder: the study and the run that it came from
@@ -36,6 +39,7 @@ class Folder:
         self.kept_weights = path / "weights"
         # What identifies patients. It never leaves this folder.
         self.private = path / "private"
+        self.inventory = Inventory(path)
 
     def weights(self, run_id: str) -> Path:
         return self.kept_weights / f"{run_id}.safetensors"
@@ -49,25 +53,51 @@ class Folder:
 
     def published(self) -> list[Path]:
         """The files that go to MLflow with the study's own run."""
-        paths = self.manifest, self.summary, self.report, *self.exports.rglob("*")
-        return [path for path in paths if path.is_file() and not path.name.startswith(".")]
+        return [self.manifest, *self.inventory.files(self.summary, self.report, self.exports)]
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        self.inventory.write(self.summary, as_json(summary))
+
+    def check(self) -> None:
+        """Refuse a folder that is neither a study's, nor free of the names that a study writes."""
+        if self.manifest.exists():
+            self.read_manifest()
+            return
+        if self.journal.exists() and self.journal.read_bytes().count(b"\n") > 1:
+            raise InputError(f"{self.manifest} is missing. Restore it, or start another study with --name.")
+        files = self.summary, self.report, self.verdict, self.status
+        folders = self.exports, self.model, self.checkpoints, self.kept_weights, self.private
+        if taken := [path.name for path in (*files, *folders) if path.exists()]:
+            raise InputError(
+                f"{self.path} is not a study, and a study would write to its {', '.join(taken)}. "
+                "Choose another --name or --out."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Be the study's only driver. The system frees the lock however the process ends."""
+        self.check()
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
+        with (self.path / ".lock").open("a") as lock:
             # `status` holds the lock for an instant, so one refusal proves nothing.
             if not any(_take(lock, fcntl.LOCK_EX, after) for after in (0, 0.1, 0.4)) or self._beats_elsewhere():
                 raise InputError(f"The study {self.name!r} is already running. Wait, or choose another --name.")
-            for leftover in self.path.rglob(".*.partial"):
-                leftover.unlink()
-            for leftover in self.path.parent.glob("cache/.*.partial"):  # a recent one may be another study's
-                with suppress(OSError):
-                    if time.time() - leftover.stat().st_mtime > 24 * 3600:
-                        leftover.unlink()
+            if not self.inventory.path.exists():
+                self.inventory.add(*results_without_inventory(self.path))
+            self._remove_partial_files()
             yield
+
+    def _remove_partial_files(self) -> None:
+        from ehr_models.storage import partial_files
+
+        written = self.path, self.exports, self.kept_weights, self.private, *self.private.glob("*/")
+        for leftover in (path for folder in written for path in partial_files(folder)):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        for leftover in partial_files(self.path.parent / "cache"):  # a recent one may be another study's
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > 24 * 3600:
+                    leftover.unlink()
 
     def has_driver(self) -> bool:
         with suppress(FileNotFoundError), (self.path / ".lock").open() as lock:
@@ -97,6 +127,8 @@ class Folder:
             manifest = json.loads(self.manifest.read_text())
         except ValueError:
             raise InputError(f"{self.manifest} is damaged. Restore it; the study's MLflow run has a copy.") from None
+        if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+            raise InputError(f"{self.manifest} is another program's file. Choose another --name or --out.")
         if manifest["format"] > FORMAT:
             raise InputError(f"The study {self.name!r} was stored by a later release. Upgrade ehr-studies to open it.")
         return manifest
@@ -107,14 +139,13 @@ class Folder:
 
     def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         with durably(self.manifest) as file:
-            file.write(json.dumps(manifest, indent=2).encode() + b"\n")
+            file.write(as_json(manifest))
 
     def claim(self, identity: Mapping[str, Any]) -> dict[str, Any]:
         """The stored manifest if `identity`, all that scores depend on, is this study's. Without one, a new one."""
         identity = json.loads(json.dumps(identity))
         if not self.manifest.exists():
-            if self.journal.exists() and self.journal.read_bytes().count(b"\n") > 1:
-                raise InputError(f"{self.manifest} is missing. Restore it, or start another study with --name.")
+            self.check()
             return {"format": FORMAT, "id": uuid.uuid4().hex, "identity": identity}
         manifest = self.read_manifest()
         if changes := list(_differences(manifest["identity"], identity)):
@@ -147,13 +178,17 @@ def durably(path: Path) -> Iterator[IO[bytes]]:
         os.fsync(file.fileno())
 
 
+def as_json(content: Any) -> bytes:
+    """Strict JSON, in which an undefined number is null."""
+    strict = json.loads(json.dumps(content), parse_constant=lambda constant: None)
+    return json.dumps(strict, indent=2).encode() + b"\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    """Write strict JSON, in which an undefined number is null."""
     from ehr_models.storage import replacing
 
-    strict = json.loads(json.dumps(content), parse_constant=lambda constant: None)
     with replacing(path) as file:
-        file.write(json.dumps(strict, indent=2).encode() + b"\n")
+        file.write(as_json(content))
 
 
 def _take(lock: IO[str], kind: int, after: float = 0) -> bool:

@@ -55,7 +55,7 @@ class Link:
         if self.uri:
             self.client = MlflowClient(self.uri)
             return self._experiment(None)
-        with (self.out / ".mlflow.lock").open("w") as lock:  # studies that share --out start one at a time
+        with (self.out / ".mlflow.lock").open("a") as lock:  # studies that share --out start one at a time
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.client = MlflowClient(_local_store(self.out))
             return self._experiment((self.out / "artifacts").as_uri())
@@ -95,9 +95,15 @@ class Link:
             Path(folder, name).write_text(text)
             self.upload(run, Path(folder, name))
 
-    def upload_model(self, model_id: str, folder: Path) -> None:
-        size = sum(path.stat().st_size + FILE_OVERHEAD for path in folder.rglob("*"))
-        self._ask(self.client.log_model_artifacts, size, model_id, str(folder))
+    def upload_model(self, model_id: str, folder: Path, files: list[Path]) -> None:
+        """MLflow takes a whole folder, so it is given one of links to just these `files`."""
+        with tempfile.TemporaryDirectory() as links:
+            for path in files:
+                link = Path(links, path.relative_to(folder))
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path)
+            size = sum(path.stat().st_size + FILE_OVERHEAD for path in files)
+            self._ask(self.client.log_model_artifacts, size, model_id, links)
 
     def delete_artifacts(self, run: Any, within: str) -> None:
         self._ask(self._artifacts(run).delete_artifacts, 0, within)

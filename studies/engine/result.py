@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from studies.engine.finals import WINNER, Finalist, contenders, estimates_on_test
-from studies.engine.folder import Folder
+from studies.engine.folder import ORIGIN, Folder
 from studies.engine.intervals import difference
 from studies.engine.record import Run
 from studies.engine.report.scores import headline_metric, model_name
@@ -103,7 +103,7 @@ def show_result(summary: Mapping[str, Any], session: Session) -> None:
             say(note)
     say(f"Results: {session.folder.summary}")
     say(f"Report: {session.folder.report}")
-    if session.folder.model.exists():
+    if (session.folder.model / ORIGIN).exists():
         say(f"Model: {session.folder.model}")
     out = shlex.quote(str(session.options.out))
     say("Next: open your MLflow server." if session.tracking_uri else f"Next: ehr-study ui --out {out}")

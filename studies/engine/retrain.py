@@ -10,7 +10,7 @@ from ehr_models.errors import InputError
 from ehr_models.protocol import Build, Progress
 from studies.engine import bundle, cluster
 from studies.engine.command import StudyFailed
-from studies.engine.export import replacing_folder
+from studies.engine.export import staging
 from studies.engine.jobs import Assignment, Job
 from studies.engine.loop import Member, as_safetensors
 from studies.engine.options import RunOptions
@@ -50,10 +50,11 @@ def retrain(
     if model and study.export:
         if not member.best:
             raise StudyFailed(f"The run {member.report.state} in its first epoch, so there is no model to save.")
-        with TemporaryDirectory() as scratch, replacing_folder(model) as folder:
+        with TemporaryDirectory() as scratch, staging(model) as folder:
             weights = Path(scratch) / "weights.safetensors"
             weights.write_bytes(as_safetensors(member.best))
             study.export(run.settings, weights, folder)
+            folder.rename(model)
     state = run.state if stopped and member.report.state in ("running", "complete") else member.report.state
     return state, member.best_valid() if member.curve else {}
 

@@ -13,7 +13,7 @@ from ehr_models.storage import replacing
 from studies.engine import finals
 from studies.engine.answers import save_answers
 from studies.engine.export import export_winner
-from studies.engine.folder import Folder, write_json
+from studies.engine.folder import Folder
 from studies.engine.invocation import save_invocation
 from studies.engine.options import SearchOptions
 from studies.engine.report.compose import LiveReport, write_report
@@ -58,7 +58,7 @@ def run_study(options: Options, describe: Callable[[Options, Progress], Study]) 
         summary = summarise(session, search, finalists, tested)
         if tested:
             save_answers(session.folder, data.test)
-        write_json(session.folder.summary, summary)
+        session.folder.write_summary(summary)
         runs = session.record.runs
         write_report(
             Evidence(study=study, objective=search.objective, runs=runs, summary=summary, seconds=seconds),

@@ -133,6 +133,8 @@ class Session:
         if state == "finished":
             self.dispatcher.drop_abandoned()
         self.dispatcher.checkpoints.close()
+        for path in self.folder.inventory.set_aside:
+            self.display.say(f"A file that you added or edited had the name of a result. It is now {path}.")
         status = snapshot(self.status["stage"], self.dispatcher.sources, self.record, 0) | {"state": state}
         self._leave_status(status | {"unsent": True})
         self.display.progress("Writing to MLflow", 0)

@@ -149,7 +149,7 @@ class Mirror:
         """Log the winner once, as a model of the study's run. A former winner stays: it may have been registered."""
         from mlflow.entities import LoggedModelOutput, Metric
 
-        if not (self.folder.model / ORIGIN).exists():
+        if not self.folder.inventory.files(self.folder.model / ORIGIN):
             return
         origin, study = json.loads((self.folder.model / ORIGIN).read_text()), self.remote["study"].run_id
         (run,) = (run for run in self.record.runs if run.id == origin["record_id"])
@@ -162,7 +162,7 @@ class Mirror:
             model = self.client.create_logged_model(self.experiment, "model", study, tags, params)
         if model.status == "READY":
             return
-        self.client.upload_model(model.model_id, self.folder.model)
+        self.client.upload_model(model.model_id, self.folder.model, self.folder.inventory.files(self.folder.model))
         scores = {f"winner_valid_{name}": value for name, value in run.valid.items() if math.isfinite(value)}
         at = int((run.ended or 0) * 1000)
         self.client.log_batch(
@@ -181,10 +181,11 @@ class Mirror:
                 # A leader's file may be gone because its user relies on MLflow's copy.
                 rivals = leaders(other for other in self.record.runs if other.search == run.search)
                 if run not in rivals[:KEPT_WEIGHTS]:
-                    _if_allowed(self._delete_weights, self.remote[run.id])
+                    _if_allowed(self._delete_weights, run)
 
-    def _delete_weights(self, remote: Any) -> None:
-        self.client.delete_artifacts(remote, "weights")
+    def _delete_weights(self, run: Run) -> None:
+        remote = self.remote[run.id]
+        self.client.delete_artifacts(remote, f"weights/{self.folder.weights(run.id).name}")
         self.client.delete_tag(remote.run_id, "weights")
 
     def _send(self, run: Run, ending: str | None) -> None:
@@ -223,7 +224,7 @@ class Mirror:
             self.client.set_terminated(self.remote[run.id].run_id, "KILLED")
 
     def _send_files(self) -> None:
-        for path in (*self.folder.published(), *filter(Path.exists, [self.folder.verdict])):
+        for path in (*self.folder.published(), *self.folder.inventory.files(self.folder.verdict)):
             changed = path.stat().st_mtime_ns
             if self.files_sent.get(path) == changed:
                 continue

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
 from ehr_models.storage import digest
-from studies.engine.folder import Folder, write_json
+from studies.engine.folder import Folder
 from studies.engine.options import RunOptions
 from studies.engine.report.content import Page, Section
 from studies.engine.report.page import write_page
@@ -53,7 +53,7 @@ def write(session: Session, benches: Sequence[Bench], sections: Mapping[tuple[st
             for bench in benches
         },
     }
-    write_json(session.folder.summary, summary)
+    session.folder.write_summary(summary)
     shown = [_titled(task, section) for (task, _), section in sections.items()]
     budget = ", ".join(counted(summary[f"{noun}s"], noun) for noun in ("trial", "epoch", "seed"))
     page = Page(

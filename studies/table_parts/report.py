@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ehr_models.storage import replacing
-from studies.engine.folder import write_json
 from studies.engine.intervals import difference, judge
 from studies.engine.report.content import Figure, Page, Panel, Section, Series, Table
 from studies.engine.report.page import write_page
@@ -58,7 +56,7 @@ def write(session: Session, results: list[Result], facts: Summary) -> dict[str, 
         ],
         "gains": list(_gains(results)),
     }
-    write_json(session.folder.summary, summary)
+    session.folder.write_summary(summary)
     sections = [_section(summary, *part) for part in _parts(summary)]
     budget = f"each tuned with {counted(facts['tune'], 'trial')}" if facts["tune"] else "at the paper's settings"
     page = Page(
@@ -70,10 +68,9 @@ def write(session: Session, results: list[Result], facts: Summary) -> dict[str, 
         sections=[*sections, _every_number(summary)],
         synthetic=facts["synthetic"],
     )
-    write_page(page, session.folder)
     parts = [markdown_text(page.subtitle) + "\n", *(as_markdown(section.tables[0]) for section in sections)]
-    with replacing(session.folder.exports / "table.md") as file:
-        file.write("\n".join([*parts, *(markdown_text(note) + "\n" for note in page.notes)]).encode())
+    markdown = "\n".join([*parts, *(markdown_text(note) + "\n" for note in page.notes)])
+    write_page(page, session.folder, further={"table.md": markdown.encode()})
     return summary
 
 

@@ -1,12 +1,11 @@
 """Writes a `Page`: one self-contained HTML file, the verdict as Markdown, and the exports."""
 
+from collections.abc import Mapping
 from importlib.resources import files
-from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
-from ehr_models.storage import replacing
 from studies.engine.folder import Folder
 from studies.engine.report.content import Page
 from studies.engine.report.figures import draw
@@ -15,9 +14,11 @@ from studies.engine.report.tables import as_csv, as_latex, cell_text, markdown_t
 SYNTHETIC = "SYNTHETIC data"
 
 
-def write_page(page: Page, folder: Folder, *, exports: bool = True, pdf: bool = True) -> None:
-    """With `exports`, the folder of exports then holds this page's tables and figures, and nothing older."""
-    exported: dict[str, bytes] = {}
+def write_page(
+    page: Page, folder: Folder, *, exports: bool = True, pdf: bool = True, further: Mapping[str, bytes] = {}
+) -> None:
+    """With `exports`, this page's tables and figures and the `further` files replace the study's older exports."""
+    exported = dict(further)
     svgs = {}
     for section in page.sections:
         for figure in section.figures:
@@ -35,13 +36,13 @@ def write_page(page: Page, folder: Folder, *, exports: bool = True, pdf: bool = 
         undefined=jinja2.StrictUndefined,
     )
     html = template.render(page=page, svgs=svgs, cell_text=cell_text, text_columns=text_columns)
-    _write(folder.report, html.encode())
-    _write(folder.verdict, verdict_markdown(page).encode())
+    inventory = folder.inventory
+    inventory.write(folder.report, html.encode())
+    inventory.write(folder.verdict, verdict_markdown(page).encode())
     for name, content in exported.items():
-        _write(folder.exports / name, content)
-    for old in folder.exports.glob("*") if exports else ():
-        if old.suffix in (".csv", ".tex", ".pdf") and old.name not in exported:
-            old.unlink()
+        inventory.write(folder.exports / name, content)
+    if exports:
+        inventory.remove(*(old for old in inventory.files(folder.exports) if old.name not in exported))
 
 
 def verdict_markdown(page: Page) -> str:
@@ -51,8 +52,3 @@ def verdict_markdown(page: Page) -> str:
         if sentences:
             parts.append(title + "\n".join(f"- {markdown_text(sentence)}" for sentence in sentences))
     return "\n\n".join([*parts, "The evidence is in `report.html`, under Artifacts.\n"])
-
-
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
-        file.write(content)

@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import optuna
@@ -159,7 +160,8 @@ def test_only_unfinished_runs_keep_their_latest_checkpoint(folder, tmp_path):
     checkpoints.close()
     assert sorted(path.name for path in tmp_path.glob("shared/*/*")) == ["trial-0.zip", "trial-2.zip"]
 
-    checkpoints = Checkpoints(folder, str(tmp_path / "shared"), ["trial-0"])
+    runs = [SimpleNamespace(id="trial-0", state="running"), SimpleNamespace(id="trial-2", state="pruned")]
+    checkpoints = Checkpoints(folder, str(tmp_path / "shared"), runs)
     assert checkpoints.load("trial-0") == b"new"
     checkpoints.close()
     assert [path.name for path in tmp_path.glob("shared/*/*")] == ["trial-0.zip"]

@@ -1,0 +1,32 @@
+"""Brings what earlier releases stored up to date."""
+
+import csv
+import html
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+RESULTS = ("summary.json", "report.html", "verdict.md", "exports/table.md")
+MODEL_FILES = (
+    *("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt", "pyfunc_model.py", "origin.json"),
+    *("input_example.json", "serving_input_example.json", "code/ehr_models/**/*.py", "code/ehr_models/**/*.toml"),
+    *("trained/facts.json", "trained/weights.safetensors", "trained/language-model-*/*"),
+)
+
+
+def results_without_inventory(study: Path) -> Iterator[Path]:
+    """Up to 0.2.0 a study kept no list of its results. An export is known by its twin in the report."""
+    for pattern in (*RESULTS, *(f"model/{name}" for name in MODEL_FILES)):
+        yield from study.glob(pattern)
+    report = "".join(path.read_text("utf-8", "replace") for path in study.glob("report.html"))
+    headers = {html.unescape(re.sub("<.*?>", "", row)) for row in re.findall("<tr><th.*?</tr>", report)}
+    for table in study.glob("exports/*.csv"):
+        with table.open(encoding="utf-8", errors="replace") as file:
+            columns = next(csv.reader([file.readline(10_000)]))
+        bounds = {f"{column} {end}" for column in columns for end in ("low", "high")}  # the report has them in one cell
+        if "".join(column for column in columns if column not in bounds) in headers and table.with_suffix(".tex").exists():
+            yield from (table, table.with_suffix(".tex"))
+    sizes = [f"/MediaBox [ {box} ]".encode() for box in re.findall('viewBox="(.*?)"', report)]
+    for figure in study.glob("exports/*.pdf"):
+        if any(map(figure.read_bytes().__contains__, sizes)):
+            yield figure
