@@ -1,5 +1,6 @@
 """Pretrained language models, loaded once per process and never changed."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -56,7 +57,7 @@ def _with_head(plm: str, head: str) -> Checkpoint | None:
         return None
     kind = {"discriminator": "ElectraForPreTraining", "masked": "AutoModelForMaskedLM", "cls": "AutoModel"}[head]
     with torch.random.fork_rng(devices=[]):
-        model, report = _read(kind, plm, use_safetensors=True, dtype=torch.float32, output_loading_info=True)
+        model, report = _read(kind, plm, weights_only=True, dtype=torch.float32, output_loading_info=True)
     if any(not name.startswith("pooler.") for name in report["missing_keys"]):
         return None
     if getattr(model.base_model, "pooler", None) is not None:
@@ -80,7 +81,7 @@ def _config_and_tokenizer(plm: str) -> tuple[Any, Any]:
 def _read(kind: str, plm: str, **options: Any) -> Any:
     remedy = (
         "Give --plm a hub name that this machine can download, or a folder with the model's config.json, tokenizer "
-        "files and model.safetensors."
+        "files, and model.safetensors or pytorch_model.bin."
     )
     return from_pretrained(kind, plm, remedy, **options)
 
@@ -89,6 +90,8 @@ def from_pretrained(kind: str, name: str, remedy: str, **options: Any) -> Any:
     """`kind` is the name of a class of transformers."""
     import transformers
 
+    # Given only pytorch_model.bin, transformers would ask a service on the hub to convert it.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     loader = getattr(transformers, kind)

@@ -68,7 +68,7 @@ def load_chat_model(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     if not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template. Give --chat-model an instruction-tuned model.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return tokenizer, from_pretrained("AutoModelForCausalLM", name, remedy, use_safetensors=True, dtype=dtype)
+    return tokenizer, from_pretrained("AutoModelForCausalLM", name, remedy, weights_only=True, dtype=dtype)
 
 
 class LocalChat(ZeroShot):
