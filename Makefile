@@ -12,7 +12,7 @@ test: .venv/installed-dev
 
 # The tests that start Ray, servers or a browser, or train for longer.
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow --durations=10
+	$(PYTEST) -m "slow and not exhaustive" --durations=10
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -96,9 +96,12 @@ def ours(curves: Curves, seed: int, **flags: Any) -> Trace:
         dispatcher, search = Dispatcher(record, folder, options), Search(study, options, record, folder)
         dispatcher.sources = [search]
         packs: dict[str, tuple[Pack, list[Report]]] = {f"{n}": (Pack("cpu"), []) for n in range(WORKERS)}
+        for name in packs:
+            dispatcher.packing.open(name, on_gpu=False)
         while dispatcher.busy:
             for name, (pack, reports) in packs.items():
-                orders = dispatcher.exchange(name, None, reports)
+                orders = dispatcher.receive(name, reports)
+                dispatcher.assign(name, orders)
                 pack.remove(orders.stop)
                 for assignment in orders.start:
                     pack.add(assignment)

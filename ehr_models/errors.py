@@ -11,3 +11,7 @@ class Diverged(Exception):
 
 class Hopeless(Exception):
     """Training is going nowhere. Raised inside an epoch, it ends the trial at once as pruned."""
+
+
+class SlowPath(UserWarning):
+    """Warned while a model is built, it tells the study's user why training will be slower than it could be."""

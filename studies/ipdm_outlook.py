@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from ehr_models.data.records import Records
+from ehr_models.devices import cuda_problem
 from ehr_models.ipdm.survey import survey
 from ehr_models.protocol import Dataset
 from studies.engine.options import RunOptions
@@ -25,6 +26,7 @@ class Outlook:
     size: Size
     weight_bytes: int
     trial_bytes: int
+    export_bytes: int
     notes: list[str]
     forecast: str
 
@@ -37,13 +39,14 @@ def look_ahead(space: Space, data: Dataset[Records], options: RunOptions, epochs
         for plm, head in product(space.choices("plm"), space.choices("head"))
     ]
     largest = max(surveys, key=lambda one: one.weights_bytes)
-    on_gpu = options.gpus != 0 and torch.cuda.is_available()
+    on_gpu = options.gpus != 0 and not cuda_problem()
     trial = timedelta(seconds=round(epochs * largest.seconds_per_epoch("cuda" if on_gpu else "cpu")))
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     return Outlook(
         size="small" if largest.weights_bytes < SMALL_MODEL_BYTES else "large",
         weight_bytes=largest.weights_bytes,
         trial_bytes=COPIES_IN_MEMORY * largest.weights_bytes,
+        export_bytes=max(one.checkpoint_bytes for one in surveys),
         notes=list(dict.fromkeys(f'With wording "{wording}", {note}' for one in surveys for note in one.notes)),
         forecast=f"On this machine ({hardware}), each trial or final seed that runs to its end adds roughly {trial}.",
     )

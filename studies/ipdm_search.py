@@ -87,6 +87,7 @@ def study(options: Options, progress: Progress) -> Study:
         forecast=outlook.forecast,
         weight_bytes=outlook.weight_bytes,
         trial_bytes=outlook.trial_bytes,
+        export_bytes=outlook.export_bytes,
         baselines={
             "one_expert": Baseline(changes={"experts": 1, "top_k": 1}),  # the language model without the gate
             **{name: Baseline(build, epochs=1, seeded=name != "majority") for name, build in BASELINES.items()},

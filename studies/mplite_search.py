@@ -55,6 +55,7 @@ def study(
     from ehr_models.mplite.model import MPLite
     from ehr_models.mplite.settings import check_settings, paper_settings
     from studies.engine.study import Baseline, Study
+    from studies.mplite_outlook import footprint, largest_settings
     from studies.mplite_parts import NO_LABS, code_facts, lab_pretraining, without_labs
     from studies.mplite_views import VIEWS
     from studies.serving.mplite import export_mplite
@@ -67,11 +68,15 @@ def study(
     has_labs = bool(data.train.vocabulary.labs)
     trials, epochs, final_seeds = (30, 100, 5) if options.data else (12, 15, 3)
     pretrain_epochs = options.pretrain_epochs or epochs
+    space, build = space if has_labs else without_labs(space, options.space), partial(MPLite, backbones=known)
+    weight_bytes, trial_bytes = footprint(build, data.train, largest_settings(space))
     return Study(
         model="MPLite",
-        build=partial(MPLite, backbones=known),
+        build=build,
         data=data,
-        space=space if has_labs else without_labs(space, options.space),
+        space=space,
+        weight_bytes=weight_bytes,
+        trial_bytes=trial_bytes,
         trials=trials,
         epochs=epochs,
         final_seeds=final_seeds,

@@ -76,12 +76,13 @@ def run_table(options: Options) -> dict[str, Any]:
         studies = read_studies(options, identity, session.display.progress)
         synthetic = any(study.data.synthetic for study in studies.values())
         sources = ", ".join(dict.fromkeys(source for source, _ in studies))
-        session.begin(identity, {"data": sources, "synthetic": str(synthetic).lower()})
         table = [
             cells.Cell(source, task, study, model, settings[model])
             for (source, task), study in studies.items()
             for model in models
         ]
+        needs = cells.needs(table, seeds, options.tune or 0)
+        session.begin(identity, {"data": sources, "synthetic": str(synthetic).lower()}, needs)
         session.display.say(f"MPLite's table on {sources}: {len(table)} cells; seeds: {seeds}; epochs: {epochs}.")
 
         if options.tune:

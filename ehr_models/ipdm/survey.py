@@ -17,6 +17,7 @@ from ehr_models.protocol import Settings, Setup
 # The share of a large product's speed that a whole step attains, and what a step costs whatever its size.
 EFFICIENCY = {"cpu": 0.6, "cuda": 0.25}
 SECONDS_PER_LAYER = {"cpu": 1.5e-3, "cuda": 3e-4}
+TOKEN_BYTES = 100  # in a tokenizer's files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Survey:
     dropped_clauses: int  # in all the splits given
     shortened_prompts: int
     weights_bytes: int  # of `weights()`; `state()` is three times as large
+    checkpoint_bytes: int  # of the pretrained model and its tokenizer, as they are saved
     operations: float  # floating-point, in an epoch of training
     layer_passes: int  # in an epoch of training
 
@@ -89,6 +91,8 @@ def survey(settings: Settings, train: Records, *others: Records) -> Survey:
         dropped_clauses=sum(int(dropped_SF.sum()) for dropped_SF in dropped),
         shortened_prompts=sum(int(dropped_SF.any(1).sum()) for dropped_SF in dropped),
         weights_bytes=config.experts * sum(tensor.nbytes for tensor in model.weights().values()),
+        checkpoint_bytes=sum(tensor.nbytes for tensor in checkpoint.model.parameters())
+        + TOKEN_BYTES * len(checkpoint.tokenizer),
         operations=3 * config.top_k * float(forward),
         layer_passes=model.steps_per_epoch * config.experts * layers,
     )

@@ -53,11 +53,13 @@ class Fitting(TorchModel, ABC):
         self.optimizer = Adam(self.network, self.rate(0))
         self.total_loss = torch.zeros((), device=self.device)
         self.minus_one = torch.full((1,), -1.0, device=self.device)
-        self.step = Replayed(self._steps, self.device, capture=setup.captures)
-        self.fill, self.fast_cpu = setup.captures, setup.fast and setup.device == "cpu"
+        # The plain recurrence reads lengths on the host, which a graph cannot.
+        captures = setup.captures and all(one.can_fuse() for one in network.modules() if isinstance(one, Recurrence))
+        self.step = Replayed(self._steps, self.device, capture=captures)
+        self.fill, self.fast_cpu = captures, setup.fast and setup.device == "cpu"
         for module in network.modules():
             if isinstance(module, Recurrence):
-                module.fused = setup.captures
+                module.fused = captures
             if isinstance(module, Linear):
                 module.bf16 = self.fast_cpu and has_bf16(self.device)
         layers = network.named_modules() if self.fast_cpu else ()

@@ -7,12 +7,15 @@ Histories are short, so autograd's bookkeeping would cost more than the arithmet
 Shapes: V visits, H units, G = 3H gates.
 """
 
+import warnings
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ehr_models.errors import SlowPath
 from ehr_models.mplite.segments import Segments
 
 
@@ -24,6 +27,12 @@ class Recurrence(nn.Module):
         self.weight = nn.Parameter(torch.empty(3 * size, size).uniform_(-(size**-0.5), size**-0.5))
         self.bias = nn.Parameter(torch.empty(3 * size).uniform_(-(size**-0.5), size**-0.5))
 
+    def can_fuse(self) -> bool:
+        if problem := _kernel_problem(self.weight.shape[1], self.reverse, self.weight.device):
+            message = f"The GRU runs as plain PyTorch, which is slower, because its kernels do not compile: {problem}"
+            warnings.warn(message, SlowPath, stacklevel=1)
+        return not problem
+
     def forward(self, projected_VG: Tensor, patients: Segments) -> Tensor:
         """The state after each visit, reading from the last visit back if `reverse`."""
         if self.fused:
@@ -31,6 +40,22 @@ class Recurrence(nn.Module):
 
             return Sweeps.apply(projected_VG, self.weight, self.bias, patients.offsets, self.reverse)
         return _Sweeps.apply(projected_VG, self.weight, self.bias, patients.offsets, self.reverse)
+
+
+@cache
+def _kernel_problem(size: int, reverse: bool, device: torch.device) -> str:
+    """Compiles both sweeps, by running them on one visit. Triton needs a C compiler and Python's headers."""
+    try:
+        from ehr_models.mplite.recurrence_cuda import Sweeps
+
+        shapes = (1, 3 * size), (3 * size, size), (3 * size,)
+        inputs = [torch.zeros(shape, device=device, requires_grad=True) for shape in shapes]
+        Sweeps.apply(*inputs, torch.tensor([0, 1], device=device), reverse).sum().backward()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # from the import, the compiler, the assembler or the driver
+        return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
+    return ""
 
 
 def by_step(offsets: np.ndarray, reverse: bool) -> tuple[Tensor, Tensor, list[int]]:

@@ -1,8 +1,5 @@
 """The sweeps of `recurrence.py` as one GPU kernel each. A program walks one patient, so lengths need no padding."""
 
-import os
-import shutil
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,15 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ehr_models.errors import InputError
-
 CHUNK = 32
-
-
-@cache
-def _require_compiler() -> None:
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise InputError("Triton needs a C compiler on the GPU's machine. Install gcc there, or give --no-fast-gpu.")
 
 
 @triton.jit
@@ -114,7 +103,6 @@ def _backward(
 class Sweeps(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projected_VG: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor, reverse: bool) -> Tensor:
-        _require_compiler()
         n_visits, size = len(projected_VG), weight.shape[1]
         states_VH, previous_VH, saved = (weight.new_empty(n_visits, width) for width in (size, size, 4 * size))
         ctx.sizes = size, -1 if reverse else 1, triton.next_power_of_2(size), CHUNK

@@ -30,18 +30,18 @@ def _lines(folder: Folder) -> Iterator[str]:
     if not status:
         yield f"{folder.name}: {'starting' if live else 'not running; no progress is noted'}"
         return
-    ago = timedelta(seconds=max(0, round(time.time() - status["time"])))
-    state = status["state"]
+    ago, state = _since(status["time"]), status["state"]
     if live:
         state = f"running on {status['host']}" if state == "running" else "starting, or writing to MLflow"
-        yield f"{folder.name}: {state}; workers: {status['workers']}; last news {ago} ago"
+        yield f"{folder.name}: {state}; workers: {status['workers']}; the driver wrote this {ago} ago"
     else:
         resumes = "" if state == "finished" else "; the same command resumes it"
         yield f"{folder.name}: {'killed' if state == 'running' else state} {ago} ago{resumes}"
     if state != "finished" and status["runs"]:
         yield f"  {status['stage']}: {status['ended']} of {status['runs']} ended"
-    for stage in status["pretraining"]:
-        yield f"  {stage['name']}: epoch {stage['epoch']} of {stage['epochs']}"
+    for run in status.get("training", []) if live else []:
+        last = f"epoch {run['epoch']} of {run['epochs']}, {_since(run['time'])} ago" if run["epoch"] else "no epoch yet"
+        yield f"  {run['name']}: {last}"
     yield "  All trials: " + ", ".join(f"{count} {end}" for end, count in status["trials"].items())
     for leader in status["leaders"]:
         score = "undefined" if leader["score"] is None else f"{leader['score']:.4f}"
@@ -50,6 +50,10 @@ def _lines(folder: Folder) -> Iterator[str]:
         yield "  MLflow is behind. The same command, or `ehr-study sync`, sends the rest."
     if state == "finished":
         yield from (f"  {path}" for path in (folder.summary, folder.report) if path.exists())
+
+
+def _since(moment: float) -> timedelta:
+    return timedelta(seconds=max(0, round(time.time() - moment)))
 
 
 def main(argv: list[str] | None = None) -> None:

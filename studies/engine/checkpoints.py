@@ -7,8 +7,9 @@ so that one trial's gigabytes do not hold up the others.
 import logging
 import os
 import threading
-from collections.abc import Collection
-from contextlib import suppress
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from ehr_models.errors import InputError
@@ -40,6 +41,9 @@ class _Disk:
     def delete(self, name: str) -> None:
         (self.root / name).unlink()
 
+    def remove_empty(self) -> None:
+        self.root.rmdir()
+
 
 class _Bucket:
     def __init__(self, root: str) -> None:
@@ -70,32 +74,48 @@ class _Bucket:
     def delete(self, name: str) -> None:
         self.s3.delete_file(f"{self.root}/{name}")
 
+    def remove_empty(self) -> None:
+        self.s3.delete_dir(self.root)
+
+
+def _open(place: str, name: str) -> _Disk | _Bucket:
+    in_bucket = place.startswith("s3://")
+    root = str(PurePosixPath(place.removeprefix("s3://"), name))
+    store = _Bucket(root) if in_bucket else _Disk(Path(root).expanduser())
+    store.write("probe", b"")
+    store.delete("probe")
+    return store
+
+
+@contextmanager
+def _refusing(place: str | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not place:
+            raise
+        raise InputError(
+            f"--checkpoints {place} cannot be written: {error}. Give a folder that you may write to, or a bucket "
+            "that exists, with AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY set."
+        ) from None
+
+
+def check(place: str | None) -> None:
+    """Refuse a --checkpoints that a study would refuse."""
+    if place:
+        with _refusing(place):
+            _open(place, f"ehr-study-dry-run-{uuid.uuid4().hex}").remove_empty()
+
 
 class Checkpoints:
     def __init__(self, folder: Folder, place: str | None, runs: Collection[Run]) -> None:
         """Open the checkpoints of the study's `runs` under `place`, and delete those of the runs that have ended."""
-        own = f"ehr-study-{folder.read_manifest()['id']}"
-        self.store: _Disk | _Bucket
-        try:
-            if place and place.startswith("s3://"):
-                self.store = _Bucket(str(PurePosixPath(place.removeprefix("s3://"), own)))
-            else:
-                self.store = _Disk(Path(place, own).expanduser() if place else folder.checkpoints)
-            if place:
-                self.store.write("probe", b"")
-                self.store.delete("probe")
+        with _refusing(place):
+            self.store = _open(place, folder.shared_name) if place else _Disk(folder.checkpoints)
             names = set(self.store.names())
             self.stored = names & {_name(run.id) for run in runs if run.state == "running"}
             for name in names & {_name(run.id) for run in runs} - self.stored:
                 self.store.delete(name)
-        except OSError as error:
-            if not place:
-                raise
-            raise InputError(
-                f"--checkpoints {place} cannot be written: {error}. Give a folder that you may write to, or a bucket "
-                "that exists, with AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY set."
-            ) from None
-        self.disk = self.store.root if isinstance(self.store, _Disk) else None
         self.pending: dict[str, bytes | None] = {}  # each run's latest checkpoint, or None to delete it
         self.changed = threading.Condition()
         self.closing = False

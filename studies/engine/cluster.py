@@ -1,4 +1,4 @@
-"""Starts Ray on this machine without touching the network, or joins a cluster, and decides what a worker takes."""
+"""Starts Ray on this machine without touching the network, or joins a cluster."""
 
 import fcntl
 import gc
@@ -7,53 +7,31 @@ import logging
 import os
 import secrets
 import shutil
+import site
 import socket
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 from ehr_models.errors import InputError
-from studies.engine.disk import size
 from studies.engine.options import RAY_JOB, RunOptions
+from studies.engine.placement import WORKERS_SHARE, Machine, Node, Placement, on_cluster, on_machine
+from studies.engine.ray_internals import quiet_start
 from studies.engine.upload import script_folder, stage_code
 
-WORKERS_PER_GPU = 4  # so that the device has work while some of them are busy on the host
 # Unless its home holds this file, Ray asks cloud metadata addresses where it runs, even with usage stats off.
 NO_CLOUD = "ray_bootstrap_config.yaml"
+# A socket's path may have 107 bytes, and Ray's lie this far below RAY_TMPDIR.
+LONGEST_TMPDIR = 107 - len("/ehr-12345678/ray/session_2000-01-01_00-00-00_123456_1234567/sockets/plasma_store")
 WORKER_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     # Each step frees and takes back the same large blocks. Left to itself, malloc returns them to the system.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What one worker takes, and how many there may be."""
-
-    cpus: int
-    gpus: float
-    workers: int  # with `grows`, as many as the cluster has room for now
-    grows: bool = False
-    memory: int = 0  # reserved on a cluster, whose nodes differ
-
-    def __str__(self) -> str:
-        each = f"{self.cpus} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
-        return (
-            f"{self.workers} worker{'s' * (self.workers != 1)}{' (more as nodes join)' * self.grows}, each with {each}"
-        )
-
-    def jobs_at_once(self, options: RunOptions) -> int:
-        """Without --trials-per-gpu, a model large enough to matter for the disk is taken to fill a worker's share."""
-        packed = round(self.workers * self.gpus) * (options.trials_per_gpu or 0)
-        return packed or self.workers
 
 
 def cluster_address(options: RunOptions) -> str | None:
@@ -71,120 +49,102 @@ def prepare_environment(options: RunOptions) -> None:
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
         TUNE_DISABLE_AUTO_INIT="1",
         TUNE_FORCE_TRIAL_CLEANUP_S="5",  # a worker has nothing to save, and its node may be gone
-        TUNE_MAX_PENDING_TRIALS_PG="64",
+        TUNE_MAX_PENDING_TRIALS_PG="1000000",  # the searcher sets the limit
         TUNE_GLOBAL_CHECKPOINT_S="86400",  # Tune's snapshots are never read: the record is Optuna's
     )
     if not cluster_address(options):
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # listen on loopback only
 
 
-def place(options: RunOptions, cpus: int, gpus: int, memory: float, trial_bytes: int) -> Placement:
-    for flag, wanted, present in (("cpus", options.cpus, cpus), ("gpus", options.gpus, gpus)):
-        if wanted is not None and wanted > present:
-            raise InputError(f"--{flag} asks for {wanted}, but {present} can be used. Lower it or leave it out.")
-    cpus, gpus = options.cpus or cpus, gpus if options.gpus is None else options.gpus
-    if gpus:
-        sharing = max(1, min(WORKERS_PER_GPU, cpus // gpus, options.trials_per_gpu or WORKERS_PER_GPU))
-        return Placement(1, int(100 / sharing) / 100, min(cpus, gpus * sharing))
-    workers = max(1, min(cpus, int(memory // max(trial_bytes, 1))))
-    return Placement(cpus // workers, 0, workers)
-
-
-def local_resources() -> tuple[int, int, float]:
-    """The CPUs, GPUs and bytes of memory that this process may use."""
-    import torch
-    from ray._common.utils import get_system_memory
-    from ray._private.utils import get_num_cpus
-
-    # Ray knows a container's limits, but not the cores that a scheduler such as Slurm has assigned.
-    assigned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    slurm_cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
-    limits = get_num_cpus(override_docker_cpu_warning=True), assigned, slurm_cpus
-    cpus = max(1, min(int(limit) for limit in limits if limit))
-    megabytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or cpus * int(os.environ.get("SLURM_MEM_PER_CPU", 0))
-    return cpus, torch.cuda.device_count(), 0.7 * min(get_system_memory(), megabytes << 20 or sys.maxsize)
-
-
-def place_on_cluster(
-    options: RunOptions, nodes: list[dict[str, float]], startable: list[dict[str, float]], trial_bytes: int
-) -> Placement:
-    """A worker that fits the nodes. `startable` are all that an autoscaler may run, if there is one."""
-    possible = max(nodes, startable, key=lambda nodes: _total(nodes, "CPU"))
-    possible = [node for node in possible if node.get("CPU", 0) >= 1]
-    if not possible:
-        raise InputError("No node of the Ray cluster offers a CPU. Start a worker node, then run this again.")
-    whole = place(options, _total(possible, "CPU"), _total(possible, "GPU"), sys.maxsize, 0)
-    if whole.gpus:
-        shape = whole
-    else:
-        largest = max(node.get("memory", trial_bytes) for node in possible)
-        if trial_bytes > largest:
-            raise InputError(
-                f"A trial needs about {size(trial_bytes)} of memory, but the cluster's largest node offers "
-                f"{size(largest)}. Add a larger node, or choose a smaller model."
-            )
-        # Where memory limits a node's trials, they share out its cores.
-        threads = min(
-            place(RunOptions(), int(node["CPU"]), 0, node.get("memory", sys.maxsize), trial_bytes).cpus
-            for node in possible
-            if node.get("memory", trial_bytes) >= trial_bytes
-        )
-        threads = min(threads, whole.workers)
-        shape = Placement(threads, 0, whole.workers // threads, memory=trial_bytes)
-    if options.cpus or options.gpus:
-        return shape
-    takes = {"CPU": shape.cpus, "GPU": shape.gpus, "memory": shape.memory}
-    room = sum(min(int(node.get(name, 0) / amount) for name, amount in takes.items() if amount) for node in nodes)
-    return replace(shape, workers=room, grows=True)
+def check(options: RunOptions) -> None:
+    """Refuse an impossible request before the data is read."""
+    _scratch_root(options)
+    if cluster_address(options) or options.cpus or options.gpus:
+        plan(options, 0)
 
 
 def plan(options: RunOptions, trial_bytes: int) -> Placement:
     """The placement, without starting anything. Raises InputError for a request that can never be met."""
     if not cluster_address(options):
-        return place(options, *local_resources(), trial_bytes)
+        return on_machine(options, Machine.here(options), trial_bytes)
     try:
-        return _join(options, trial_bytes, {})
+        _join(options, {})
+        return _following_nodes(options, trial_bytes)()
     finally:
         _shut_down()
 
 
 @contextmanager
-def connected(options: RunOptions, trial_bytes: int) -> Iterator[tuple[Placement, Path]]:
-    """Run Ray, and give the placement and a private scratch folder."""
-    with _scratch() as scratch:
+def connected(options: RunOptions, trial_bytes: int) -> Iterator[tuple[Callable[[], Placement], Path]]:
+    """Run Ray, and give a function for the placement as it now stands, and a private scratch folder."""
+    with _scratch(_scratch_root(options)) as scratch:
         try:
             if cluster_address(options):
-                yield _join(options, trial_bytes, _runtime_environment(scratch)), scratch
+                _join(options, _runtime_environment(scratch))
+                protect_spilled_objects()
+                yield _following_nodes(options, trial_bytes), scratch
             else:
-                yield _start(str(scratch), options, trial_bytes), scratch
+                placement = _start(scratch, options, trial_bytes)
+                yield lambda: placement, scratch
         finally:
             _shut_down()
 
 
+def own_node() -> dict[str, Any]:
+    import ray
+
+    node_id = ray.get_runtime_context().get_node_id()
+    return next(node for node in ray.nodes() if node["NodeID"] == node_id)
+
+
+def protect_spilled_objects() -> None:
+    """A node that someone else started spills patient data into a folder that every account can read."""
+    node = own_node()
+    spilled = Path(node["ObjectStoreSocketName"]).parents[1] / f"ray_spilled_objects_{node['NodeID']}"
+    with suppress(OSError):
+        if spilled.parent.stat().st_uid == os.getuid():  # or Ray, run by another user, could no longer spill
+            spilled.mkdir(mode=0o700, exist_ok=True)
+            spilled.chmod(0o700)
+
+
+def _scratch_root(options: RunOptions) -> Path:
+    root = Path(os.environ.get("RAY_TMPDIR") or "/tmp").absolute()  # TMPDIR is often too long, so it is not used
+    if not (root.is_dir() and os.access(root, os.W_OK)):
+        raise InputError(f"Ray cannot keep its files in {root}. Set RAY_TMPDIR to a folder that you may write to.")
+    if len(os.fsencode(root)) > LONGEST_TMPDIR and not cluster_address(options):
+        raise InputError(
+            f"RAY_TMPDIR is too long for Ray's sockets: {root}. Give a path of at most {LONGEST_TMPDIR} characters, "
+            "such as a link to that folder."
+        )
+    return root
+
+
 @contextmanager
-def _scratch() -> Iterator[Path]:
+def _scratch(root: Path) -> Iterator[Path]:
     """Ray may spill patient data here, so the folders of killed drivers are removed too."""
-    root = Path(os.environ.get("RAY_TMPDIR", "/tmp"))  # Ray's socket paths must be short, so TMPDIR is not used
-    for marker in root.glob(f"ehr-ray-*/{NO_CLOUD}"):
+    for marker in root.glob(f"ehr-*/{NO_CLOUD}"):
         with suppress(OSError), marker.open("r+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if marker.stat().st_uid == os.getuid():
+            if marker.stat().st_uid == os.getuid() and lock.read() == _marking(marker.parent):
                 shutil.rmtree(marker.parent)
     with (
-        tempfile.TemporaryDirectory(prefix="ehr-ray-", dir=root, ignore_cleanup_errors=True) as scratch,
+        tempfile.TemporaryDirectory(prefix="ehr-", dir=root, ignore_cleanup_errors=True) as scratch,
         Path(scratch, "lock").open("w") as lock,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        print("{}", file=lock, flush=True)
+        print(_marking(Path(scratch)), end="", file=lock, flush=True)
         Path(lock.name).rename(Path(scratch, NO_CLOUD))
         yield Path(scratch)
+
+
+def _marking(scratch: Path) -> str:
+    return f"{{}}  # {scratch.name} is a study's scratch folder\n"
 
 
 def _init(address: str, **settings: Any) -> None:
     import ray
 
-    # Ray would take over SIGTERM, and exit without closing the study.
-    with mock.patch("ray._private.utils.set_sigterm_handler"):
+    with quiet_start():
         ray.init(address, log_to_driver=False, configure_logging=False, logging_level=logging.INFO, **settings)
 
 
@@ -201,27 +161,26 @@ def _shut_down() -> None:
             gc.enable()
 
 
-def _start(scratch: str, options: RunOptions, trial_bytes: int) -> Placement:
-    cpus, gpus, memory = local_resources()
-    placement = place(options, cpus, gpus, memory, trial_bytes)
+def _start(scratch: Path, options: RunOptions, trial_bytes: int) -> Placement:
+    machine = Machine.here(options)
+    placement = on_machine(options, machine, trial_bytes)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # Processes that a study has no use for: the autoscaler's monitor, the log forwarder and the usage reporter.
-    unused = dict.fromkeys(("start_monitor", "start_log_monitor", "start_api_server"), mock.DEFAULT)
-    with _environment(WORKER_ENVIRONMENT | {"HOME": scratch}), mock.patch.multiple("ray._private.node.Node", **unused):
+    # Packages from `pip install --user` are found through the home folder, unless their place is named.
+    with _environment(WORKER_ENVIRONMENT | {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}):
         _init(
             "local",
-            num_cpus=placement.cpus * placement.workers,
-            num_gpus=gpus if options.gpus is None else options.gpus,
-            object_store_memory=_object_store_bytes(memory),
+            num_cpus=placement.cpus * placement.room,
+            num_gpus=placement.gpus * placement.room,
+            object_store_memory=_object_store_bytes(machine.memory),
             include_dashboard=False,
-            _temp_dir=scratch,
+            _temp_dir=str(scratch / "ray"),  # Ray opens this folder to everyone, so it lies within a private one
         )
     return placement
 
 
 @contextmanager
 def _environment(changes: dict[str, str]) -> Iterator[None]:
-    """Unlike `mock.patch.dict`, this leaves the other variables in place throughout, for other threads to read."""
+    """The other variables stay in place throughout, for other threads to read."""
     before = {name: os.environ[name] for name in changes if name in os.environ}
     os.environ.update(changes)
     try:
@@ -232,11 +191,11 @@ def _environment(changes: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
-def _object_store_bytes(memory: float) -> int | None:
+def _object_store_bytes(memory: int) -> int | None:
     """Ray sizes its store by the machine, which under Slurm is far more than the job may use."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
-    return int(min(0.4 * memory, 0.9 * shutil.disk_usage("/dev/shm").free))
+    return int(0.9 * min((1 - WORKERS_SHARE) * memory, shutil.disk_usage("/dev/shm").free))
 
 
 def _runtime_environment(scratch: Path) -> dict[str, Any]:
@@ -248,7 +207,7 @@ def _runtime_environment(scratch: Path) -> dict[str, Any]:
     return {"env_vars": variables, "working_dir": str(stage_code(scratch / "code", script_folder()))}
 
 
-def _join(options: RunOptions, trial_bytes: int, runtime_env: dict[str, Any]) -> Placement:
+def _join(options: RunOptions, runtime_env: dict[str, Any]) -> None:
     import ray
 
     address = str(cluster_address(options))
@@ -266,16 +225,17 @@ def _join(options: RunOptions, trial_bytes: int, runtime_env: dict[str, Any]) ->
         raise InputError(
             f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. Check the address and the token."
         ) from None
-    autoscaler = ray._private.state.state.get_cluster_config()
-    startable = [
-        dict(group.resources)
-        for group in (autoscaler.node_group_configs if autoscaler else [])
-        for _ in range(group.max_count if 0 <= group.max_count < 10_000 else 10_000)
-    ]
-    return place_on_cluster(
-        options, [node["Resources"] for node in ray.nodes() if node["Alive"]], startable, trial_bytes
-    )
 
 
-def _total(nodes: list[dict[str, float]], resource: str) -> int:
-    return int(sum(node.get(resource, 0) for node in nodes))
+def _following_nodes(options: RunOptions, trial_bytes: int) -> Callable[[], Placement]:
+    """Nodes that have left still decide a worker's shape, since the autoscaler can start their like again."""
+    import ray
+
+    seen: dict[str, Node] = {}
+
+    def placement() -> Placement:
+        alive = {node["NodeID"]: {"memory": 0} | node["Resources"] for node in ray.nodes() if node["Alive"]}
+        seen.update(alive)
+        return on_cluster(options, seen.values(), trial_bytes).on(alive.values())
+
+    return placement

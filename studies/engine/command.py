@@ -6,8 +6,9 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import tyro
 
@@ -20,10 +21,39 @@ if TYPE_CHECKING:
 
 Options = TypeVar("Options")
 Searching = TypeVar("Searching", bound=SearchOptions)
+ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 
 
 class StudyFailed(Exception):
     """Training cannot go on, for a reason that the message shows."""
+
+
+class _Unbreakable:
+    """A stream whose reader may leave, as `head` and a closed terminal do, without ending the command."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with self._surviving():
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._surviving():
+            self.stream.flush()
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
 
 
 def command(options: type[Options], main: Callable[[Options], object], argv: Sequence[str] | None = None) -> None:
@@ -33,7 +63,17 @@ def command(options: type[Options], main: Callable[[Options], object], argv: Seq
     parsed = tyro.cli(options, args=argv)
     # Libraries read these as they load.
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for ending in ENDINGS:
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
+            signal.signal(ending, _stop)
+    with redirect_stdout(_Unbreakable(sys.stdout)), redirect_stderr(_Unbreakable(sys.stderr)):
+        try:
+            _explaining(main, parsed)
+        finally:
+            sys.stdout.flush()
+
+
+def _explaining(main: Callable[[Options], object], parsed: Options) -> None:
     try:
         main(parsed)
     except InputError as error:
@@ -66,6 +106,13 @@ def launch(
             run_study(parsed, describe)
 
     command(options, main, argv)
+
+
+def _stop(number: int, frame: object) -> None:
+    """As Ctrl-C does. A closing terminal and its shell each send a signal, and the second must not spoil the stop."""
+    for ending in ENDINGS:
+        signal.signal(ending, lambda number, frame: None)
+    raise KeyboardInterrupt
 
 
 def _leave(status: int, message: str) -> None:

@@ -1,7 +1,7 @@
-"""Hands jobs to packs, and writes what the packs report into the record. It knows nothing of Ray."""
+"""Hands jobs to Tune's trials, and writes what they report into the record. It knows nothing of Ray."""
 
-from collections import Counter, deque
-from collections.abc import Iterable
+import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,55 +13,19 @@ from studies.engine.checkpoints import Checkpoints
 from studies.engine.folder import Folder, durably
 from studies.engine.jobs import Assignment, Job, Report, State
 from studies.engine.options import RunOptions
-from studies.engine.packing import Packing
+from studies.engine.packing import Group, Packing
 from studies.engine.record import SUPPORT, Record, Run
+from studies.engine.sources import Source
 
 LOOK_AHEAD = 32  # jobs that may wait for their shared stage while a worker looks for other work
-LOSSES_THAT_FAIL_A_JOB = 3
-
-
-class Source:
-    """Where jobs come from. This one has a fixed list, and skips what the record holds as done."""
-
-    runs: list[Run]
-    size: int
-
-    def __init__(self, jobs: Iterable[Job], record: Record) -> None:
-        self.pending: deque[Job] = deque()
-        self.runs = []
-        distinct: dict[str, Job] = {}
-        for job in jobs:
-            distinct.setdefault(job.key, job)
-        for job in distinct.values():
-            run = record.by_key.get(job.key)
-            self.runs.append(record.begin(job) if run is None or run.state == "failed" else run)
-            if self.runs[-1].state == "running":
-                self.pending.append(job)
-        self.size = len(self.runs)
-
-    @property
-    def exhausted(self) -> bool:
-        return not self.pending
-
-    def next(self, *, spare: bool) -> Job | None:
-        """A job whose run is begun. `spare` means that no worker is idle for want of it."""
-        return self.pending.popleft() if self.pending else None
-
-    def judge(self, run: Run) -> bool:
-        """Whether to stop the run after its latest epoch."""
-        return False
-
-    def keeps(self, run: Run) -> bool:
-        """Whether to store the weights that the run sent."""
-        return True
-
-    def ended(self, run: Run) -> None:
-        pass
+# Counted since the job's last new epoch. It has its last try alone, so that no neighbour's fault can fail it.
+MISHAPS_THAT_FAIL_A_JOB = 3
 
 
 @dataclass
 class Orders:
     stop: list[str] = field(default_factory=list)
+    hand_back: list[str] = field(default_factory=list)  # with a checkpoint, to go on elsewhere
     start: list[Assignment] = field(default_factory=list)
 
 
@@ -69,91 +33,121 @@ class Dispatcher:
     def __init__(self, record: Record, folder: Folder, options: RunOptions) -> None:
         self.record, self.folder, self.options = record, folder, options
         self.checkpoints = Checkpoints(folder, options.checkpoints, record.runs)
-        self.packing = Packing(options.trials_per_gpu, options.fast_gpu)
+        self.packing = Packing(options)
         self.sources: list[Source] = []
-        self.source_of: dict[str, Source] = {}  # of every unfinished job
+        self.source_of: dict[str, Source] = {}  # of every unfinished job that has been drawn
         self.waiting: list[Job] = []
         self.stages: dict[str, bytes | Run] = {}  # a stage's weights, or its failed run
-        self.losses: Counter[str] = Counter()
+        self.mishaps: Counter[str] = Counter()
+        self.notices: set[str] = set()  # for the user
 
     @property
     def busy(self) -> bool:
-        return bool(self.source_of) or not all(source.exhausted for source in self.sources)
+        return bool(self.source_of) or any(source.remaining for source in self.sources)
 
     @property
     def demand(self) -> int:
-        """How many workers could be used."""
-        unstarted = sum(source.size - sum(run.state != "running" for run in source.runs) for source in self.sources)
-        return max(unstarted, len(self.source_of)) if self.busy else 0
+        """How many jobs could be training now, if each had a worker."""
+        return self._trainable(spare=bool(self.waiting) and self._blocked() >= len(self.packing.groups) > 0)
 
-    def exchange(self, pack: str, gpu: str | None, reports: list[Report]) -> Orders:
-        """Take a pack's reports, and say what it does next."""
-        orders, jobs = Orders(), self.packing.jobs(pack, gpu)
-        # A pack at most doubles in a round, which leaves work for the others.
-        most = max(1, 2 * len(jobs))
-        for report in reports:
-            if self._receive(pack, jobs[report.key], report):
-                orders.stop.append(report.key)
-        while len(jobs) < most and (job := self._next_job(pack, spare=bool(jobs))):
-            jobs[job.key] = job
+    @property
+    def training(self) -> list[Run]:
+        return [self.record.by_key[key] for group in self.packing.groups.values() for key in group.jobs]
+
+    def receive(self, name: str, reports: list[Report]) -> Orders:
+        """Take the reports of a Tune trial's jobs, and say which of them must stop."""
+        group = self.packing.groups[name]
+        crowd = len(group.jobs)
+        return Orders(stop=[report.key for report in reports if self._receive(group, report, crowd)])
+
+    def assign(self, name: str, orders: Orders, gpus: int = 0) -> None:
+        """Add to a Tune trial's `orders` what it starts. On one of several `gpus` it keeps to an even share."""
+        group = self.packing.groups[name]
+        share = max(1, math.ceil(self._trainable(spare=True) / gpus)) if gpus else 1
+        orders.hand_back = [job.key for job in self.packing.surplus(group, share)]
+        while len(group.jobs) < share and (job := self._next_job(group)):
+            group.jobs[job.key] = job
+            run = self.source_of[job.key].begin(job)
             orders.start.append(
                 Assignment(
                     job,
                     self.stages[job.needs.key] if job.needs else None,
-                    self.checkpoints.load(self.record.by_key[job.key].id),
+                    self.checkpoints.load(run.id),
                     self.options.checkpoint_seconds,
                     self.options.fast_gpu,
                     self.options.fast_cpu,
                 )
             )
-        return orders
 
-    def lose(self, pack: str, reason: str) -> None:
-        """The pack's worker died. Its jobs go on elsewhere, unless they keep killing workers."""
-        for job in self.packing.forget(pack):
-            self.losses[job.key] += 1
-            if self.losses[job.key] < LOSSES_THAT_FAIL_A_JOB:
-                self.waiting.insert(0, job)
+    def withdraw(self, name: str) -> None:
+        """The Tune trial has ended. Any jobs that it still had go on elsewhere."""
+        self.waiting[:0] = self.packing.close(name)
+
+    def lose(self, name: str, reason: str) -> None:
+        """The Tune trial's worker died. Its jobs go on elsewhere, unless they keep killing workers."""
+        for job in self.packing.close(name):
+            if self.mishaps[job.key] + 1 < MISHAPS_THAT_FAIL_A_JOB:
+                self._retry(job)
             else:
-                self._end(job, "failed", f"Its worker died {LOSSES_THAT_FAIL_A_JOB} times in a row.\n{reason}")
+                self._end(job, "failed", f"Its worker died {MISHAPS_THAT_FAIL_A_JOB} times in a row.\n{reason}")
+
+    def time_out(self, name: str, seconds: float) -> None:
+        """The Tune trial has hung. Which of several jobs is to blame shows only when each trains alone."""
+        jobs = self.packing.close(name)
+        if len(jobs) == 1:
+            silence = f"{jobs[0].name} reported no epoch for {seconds:.0f} s. If it was slow, raise --trial-timeout."
+            self.notices.add(f"Failed: {silence}")
+            self._end(jobs[0], "failed", silence)
+        else:
+            self.packing.alone.update(job.key for job in jobs)
+            self.waiting[:0] = jobs
 
     def drop_abandoned(self) -> None:
         """End the interrupted runs that nothing needs any more, such as reruns of a former leader."""
         for run in self.record.runs:
             if run.state == "running" and run.search == SUPPORT:
-                self._keep_error(run, "It was interrupted, and the study then took another course.")
-                self.record.end(run, "failed")
+                self.record.end(run, "cancelled")
                 self.checkpoints.delete(run.id)
 
-    def _receive(self, pack: str, job: Job, report: Report) -> bool:
-        """Store a report, and return whether the pack must be told to stop the job."""
-        run, source = self.record.by_key[job.key], self.source_of[job.key]
+    def _receive(self, group: Group, report: Report, crowd: int) -> bool:
+        """Store a report, and return whether the worker must be told to stop the job."""
+        job, run = group.jobs[report.key], self.record.by_key[report.key]
         self.packing.measure(job, report.gpu_share)
+        self.notices.update(report.notices)
         if report.state == "refused":
             raise InputError(report.error)
         # A resumed job repeats the epochs since its checkpoint. The record keeps their first telling.
         fresh = [epoch for number, epoch in report.epochs.items() if number >= len(run.curve)]
         for epoch in fresh:
             self.record.add_epoch(run, epoch)
-            self.losses.pop(job.key, None)
+            self.mishaps.pop(job.key, None)
+            self.packing.alone.discard(job.key)
         if report.best_epoch is not None:
             run.best_epoch, run.valid = report.best_epoch, report.valid
-        behind = bool(fresh) and report.best_epoch is not None and source.judge(run)
+        behind = bool(fresh) and report.best_epoch is not None and self.source_of[job.key].judge(run)
+        if report.checkpoint and not behind:
+            self.checkpoints.save(run.id, report.checkpoint)
         if report.state == "running" and not behind:
-            if report.checkpoint:
-                self.checkpoints.save(run.id, report.checkpoint)
             return False
 
-        crowded = report.state == "out of memory" and self.packing.thin_out(pack)
-        self.packing.release(pack, job)
-        if crowded:
-            self.waiting.insert(0, job)
-        elif report.state == "running":
+        del group.jobs[job.key]
+        if report.state == "running":
             self._end(job, "pruned")
+        elif report.state == "handed back":
+            self.waiting.insert(0, job)
+        elif report.state == "out of memory" and crowd > 1:
+            self.packing.thin_out(crowd)
+            self._retry(job)
         else:
             self._store_results(job, run, report)
             self._end(job, "failed" if report.state == "out of memory" else report.state, report.error)
         return report.state == "running"
+
+    def _retry(self, job: Job) -> None:
+        self.mishaps[job.key] += 1
+        if self.mishaps[job.key] + 1 >= MISHAPS_THAT_FAIL_A_JOB:
+            self.packing.alone.add(job.key)
+        self.waiting.insert(0, job)
 
     def _store_results(self, job: Job, run: Run, report: Report) -> None:
         """Files come before the record's last word, so that a finished run always has them."""
@@ -170,31 +164,41 @@ class Dispatcher:
                 np.savez_compressed(file, allow_pickle=False, **report.predictions)
 
     def _end(self, job: Job, state: State, error: str = "") -> None:
-        run = self.record.by_key[job.key]
-        self._keep_error(run, error)
-        self.record.end(run, state)
-        self.checkpoints.delete(run.id)
-        if job.kind == "pretraining" and state != "complete":
-            self.stages[job.key] = run
-        self.source_of.pop(job.key).ended(run)
-
-    def _keep_error(self, run: Run, error: str) -> None:
+        source = self.source_of.pop(job.key)
+        run = source.begin(job)
         run.error = error
         if error:
             with replacing(self.folder.error(run.id)) as file:
                 file.write(error.encode(errors="backslashreplace"))
+        self.record.end(run, state)
+        self.checkpoints.delete(run.id)
+        if job.kind == "pretraining" and state != "complete":
+            self.stages[job.key] = run
+        source.ended(run)
 
-    def _next_job(self, pack: str, *, spare: bool) -> Job | None:
-        """The first waiting job that can start on `pack`, drawing on the sources while there is none."""
-        while self.packing.has_room(pack):
-            job = next((job for job in self.waiting if job.needs is None or job.needs.key in self.stages), None)
+    def _is_ready(self, job: Job) -> bool:
+        return job.needs is None or job.needs.key in self.stages
+
+    def _blocked(self) -> int:
+        return sum(not self._is_ready(job) for job in self.waiting)
+
+    def _trainable(self, *, spare: bool) -> int:
+        blocked = self._blocked()
+        undrawn = sum(source.offered if spare else source.remaining for source in self.sources)
+        return len(self.source_of) - blocked + undrawn * (blocked < LOOK_AHEAD)
+
+    def _next_job(self, group: Group) -> Job | None:
+        """The first waiting job that can start in `group`, drawing on the sources while there is none."""
+        while self.packing.has_room(group):
+            job = next(filter(self._is_ready, self.waiting), None)
             if job is None:
-                if len(self.waiting) >= LOOK_AHEAD or not self._draw(spare or len(self.waiting) >= len(self.packing)):
+                spare = bool(group.jobs) or len(self.waiting) >= len(self.packing.groups)
+                if len(self.waiting) >= LOOK_AHEAD or not self._draw(spare):
                     return None
             elif job.needs and isinstance(stage := self.stages[job.needs.key], Run):
                 self.waiting.remove(job)
                 self._end(job, "failed", f"{stage.name} {stage.state}.\n{stage.error}")
-            elif self.packing.fits(pack, job):
+            elif self.packing.fits(group, job):
                 self.waiting.remove(job)
                 return job
             else:
@@ -202,8 +206,10 @@ class Dispatcher:
         return None
 
     def _draw(self, spare: bool) -> bool:
+        """`spare` means that no worker is idle for want of the job."""
         for source in self.sources:
-            if job := source.next(spare=spare):
+            if source.offered if spare else source.remaining:
+                job = source.next()
                 if job.needs and job.needs.key not in self.stages and job.needs.key not in self.source_of:
                     self._prepare(job.needs)
                 self.source_of[job.key] = source
@@ -218,11 +224,9 @@ class Dispatcher:
         if cached and run and run.state == "complete":
             self.stages[stage.key] = cached[1][0]
             return
-        if run is None or run.state != "running":
-            run = self.record.begin(stage)
-        self.source_of[stage.key] = Source([], self.record)
+        source = self.source_of[stage.key] = Source([], self.record)
         if cached:
-            facts, (weights,) = cached
+            run, (facts, (weights,)) = source.begin(stage), cached
             for epoch in facts["curve"][len(run.curve) :]:
                 self.record.add_epoch(run, epoch)
             self._store_results(stage, run, Report(key=stage.key, weights=weights))

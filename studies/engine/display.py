@@ -52,7 +52,8 @@ class Display:
             return
         bars = [
             (one["name"], one["epoch"] / one["epochs"], f"epoch {one['epoch']} of {one['epochs']}")
-            for one in status["pretraining"]
+            for one in status["training"]
+            if one["kind"] == "pretraining"
         ]
         ended = f"{status['ended']} of {status['runs']} ended" + (f" ({states})" if states else "")
         ended += "; waiting for a worker" * (not status["workers"])

@@ -41,6 +41,11 @@ class Folder:
         self.private = path / "private"
         self.inventory = Inventory(path)
 
+    @property
+    def shared_name(self) -> str:
+        """The study's name in a place that many share."""
+        return f"ehr-study-{self.read_manifest()['id'] if self.manifest.exists() else 'new'}"
+
     def weights(self, run_id: str) -> Path:
         return self.kept_weights / f"{run_id}.safetensors"
 
@@ -82,11 +87,22 @@ class Folder:
         with (self.path / ".lock").open("a") as lock:
             # `status` holds the lock for an instant, so one refusal proves nothing.
             if not any(_take(lock, fcntl.LOCK_EX, after) for after in (0, 0.1, 0.4)) or self._beats_elsewhere():
-                raise InputError(f"The study {self.name!r} is already running. Wait, or choose another --name.")
+                raise self._running()
             if not self.inventory.path.exists():
                 self.inventory.add(*results_without_inventory(self.path))
             self._remove_partial_files()
             yield
+
+    def check_idle(self) -> None:
+        """Refuse as `locked` would, without writing anything."""
+        if self.has_driver():
+            raise self._running()
+        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise InputError(f"{existing} cannot be written to. Choose another --out or --name.")
+
+    def _running(self) -> InputError:
+        return InputError(f"The study {self.name!r} is already running. Wait, or choose another --name.")
 
     def _remove_partial_files(self) -> None:
         from ehr_models.storage import partial_files
@@ -100,7 +116,7 @@ class Folder:
                     leftover.unlink()
 
     def has_driver(self) -> bool:
-        with suppress(FileNotFoundError), (self.path / ".lock").open() as lock:
+        with suppress(FileNotFoundError, NotADirectoryError), (self.path / ".lock").open() as lock:
             if not _take(lock, fcntl.LOCK_SH):
                 return True
         status = self.read_status()

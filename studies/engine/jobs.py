@@ -8,7 +8,7 @@ import numpy as np
 
 from ehr_models.protocol import Build, Settings
 
-State = Literal["running", "complete", "pruned", "diverged", "failed"]
+State = Literal["running", "complete", "pruned", "diverged", "failed", "cancelled"]
 Merit = tuple[float, float]
 # An epoch's "time" (seconds since 1970), its "seconds", and its "train_..." and "valid_..." scores.
 Epoch = dict[str, float]
@@ -66,7 +66,7 @@ class Report:
     """
 
     key: str
-    state: State | Literal["out of memory", "refused"] = "running"
+    state: State | Literal["out of memory", "refused", "handed back"] = "running"
     epochs: dict[int, Epoch] = field(default_factory=dict)
     best_epoch: int | None = None
     valid: dict[str, float] = field(default_factory=dict)  # at the best epoch so far
@@ -74,4 +74,5 @@ class Report:
     weights: bytes | None = None
     predictions: dict[str, np.ndarray] = field(default_factory=dict)  # by split
     error: str = ""
+    notices: list[str] = field(default_factory=list)  # for the user
     gpu_share: float | None = None  # of the device's memory, as measured in the first epoch

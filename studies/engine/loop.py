@@ -5,6 +5,7 @@ import math
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,14 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ehr_models.errors import Diverged, Hopeless, InputError
+from ehr_models.errors import Diverged, Hopeless, InputError, SlowPath
 from ehr_models.protocol import Model, Scores, Setup
 from studies.engine import bundle
 from studies.engine.jobs import Assignment, Epoch, Report, merit
 from studies.engine.stopping import has_plateaued
 
-# A graph's private memory and the allocator's spare blocks come on top of the tensors themselves.
-MEMORY_MARGIN = 2
 # A pack spaces its checkpoints so that they take at most this share of its time, their way to the driver included.
 CHECKPOINT_SHARE, BYTES_SENT_PER_SECOND = 0.05, 200e6
 
@@ -50,13 +49,16 @@ class Member:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
         if self.assignment is not None:
-            self._build(self.assignment)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", SlowPath)
+                self._build(self.assignment)
+            self.report.notices = [str(one.message) for one in caught if one.category is SlowPath]
             self.assignment = None
         self.began = time.monotonic()
         self.training = self.model.train_epoch(len(self.curve))
         if measuring:
             used = torch.cuda.max_memory_allocated() - before
-            self.report.gpu_share = MEMORY_MARGIN * used / torch.cuda.get_device_properties().total_memory
+            self.report.gpu_share = used / torch.cuda.get_device_properties().total_memory
 
     def finish(self) -> None:
         job, number = self.job, len(self.curve)
@@ -87,6 +89,11 @@ class Member:
             state=as_safetensors(self.model.state()),
             best=as_safetensors(self.best),
         )
+
+    def hand_back(self) -> Report:
+        self.report = Report(key=self.job.key, state="handed back")
+        self.attempt(self.checkpoint)
+        return self.report
 
     def attempt(self, action: Callable[[], None]) -> None:
         """Do `action` on this member's stream. Whatever goes wrong ends this member alone."""
@@ -169,6 +176,12 @@ class Pack:
             self.modules_frozen = len(sys.modules)
         if self.device == "cuda":
             torch.cuda.empty_cache()  # other workers share the device
+
+    def hand_back(self, keys: list[str]) -> list[Report]:
+        """Give up these members, each with a checkpoint."""
+        reports = [self.members[key].hand_back() for key in keys]
+        self.remove(keys)
+        return reports
 
     def advance(self) -> list[Report]:
         reports = self._epoch()

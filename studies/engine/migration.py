@@ -24,7 +24,8 @@ def results_without_inventory(study: Path) -> Iterator[Path]:
         with table.open(encoding="utf-8", errors="replace") as file:
             columns = next(csv.reader([file.readline(10_000)]))
         bounds = {f"{column} {end}" for column in columns for end in ("low", "high")}  # the report has them in one cell
-        if "".join(column for column in columns if column not in bounds) in headers and table.with_suffix(".tex").exists():
+        header = "".join(column for column in columns if column not in bounds)
+        if header in headers and table.with_suffix(".tex").exists():
             yield from (table, table.with_suffix(".tex"))
     sizes = [f"/MediaBox [ {box} ]".encode() for box in re.findall('viewBox="(.*?)"', report)]
     for figure in study.glob("exports/*.pdf"):

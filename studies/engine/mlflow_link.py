@@ -60,6 +60,27 @@ class Link:
             self.client = MlflowClient(_local_store(self.out))
             return self._experiment((self.out / "artifacts").as_uri())
 
+    def check(self) -> None:
+        """Refuse a --tracking-uri that does not work now. No store or experiment is made."""
+        if not self.uri:
+            return
+        if self.uri.startswith("sqlite:///"):
+            store = Path(unquote(self.uri.removeprefix("sqlite:///"))).absolute()
+            existing = next(path for path in (store, *store.parents) if path.exists())
+            if not os.access(existing, os.W_OK) or existing.is_dir() == (existing == store):
+                raise InputError(f"MLflow cannot be written: {store} is no file that you may write to.")
+            return
+        prepare_mlflow()
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(PATIENCE_SECONDS))
+        from mlflow import MlflowClient
+
+        try:
+            MlflowClient(self.uri).get_experiment_by_name(self.experiment_name)
+        except Exception as error:
+            raise InputError(
+                f"MLflow cannot be written: {self.explain(error)} Check --tracking-uri or MLFLOW_TRACKING_URI."
+            ) from None
+
     @contextmanager
     def reading(self) -> Iterator["Link"]:
         """For a command that only reads: nothing is created, and a failure ends in one message."""

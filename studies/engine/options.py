@@ -13,6 +13,7 @@ LOWEST = {
     "trials": 1,
     "epochs": 1,
     "timeout": 0,
+    "trial_timeout": 1,
     "seed": 0,
     "split_seed": 0,
     "final_seeds": 0,
@@ -25,6 +26,12 @@ LOWEST = {
     "trials_per_gpu": 1,
     "checkpoint_seconds": 0,
     "pretrain_epochs": 1,
+}
+# The highest, set well above real use.
+HIGHEST = {
+    **dict.fromkeys(("trials", "tune", "epochs", "pretrain_epochs"), 100_000),
+    **dict.fromkeys(("final_seeds", "seeds", "finalists"), 100),
+    "trials_per_gpu": 256,
 }
 RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the driver of a Ray job
 PASSWORD_IN_ADDRESS = re.compile(r"://[^/@]*:.*@|[?&]\w*password=", re.IGNORECASE)
@@ -61,9 +68,11 @@ class RunOptions:
     cpus: int | None = None
     """CPU cores to use. Default: all that this process may use."""
     gpus: int | None = None
-    """GPUs to use. Default: all that are visible."""
+    """GPUs to use. Default: all that are visible. On a cluster, the most to ask for."""
     trials_per_gpu: int | None = None
     """Trials that share a GPU. Default: as many as their measured memory allows, up to 32."""
+    trial_timeout: float | None = None
+    """A run fails after so many seconds without an epoch. Default: 20 times its slowest, and at least 30 minutes."""
     fast_gpu: bool = True
     """Use CUDA graphs, a stream for each trial, our own GRU kernels and lower precision."""
     fast_cpu: bool = True
@@ -103,6 +112,9 @@ class RunOptions:
             value = getattr(self, flag, None)
             if value is not None and not value >= lowest:
                 raise InputError(f"--{flag.replace('_', '-')} is {value}; give at least {lowest}.")
+        for flag, highest in HIGHEST.items():
+            if (value := getattr(self, flag, None) or 0) > highest:
+                raise InputError(f"--{flag.replace('_', '-')} is {value:,}; give at most {highest:,}.")
         name = self.name
         if name is not None and (name != Path(name).name or name.startswith((".", "mlflow.db")) or not name.strip()):
             raise InputError(f"--name {name!r} cannot be a folder's name; choose a plain one, without a slash.")
@@ -138,4 +150,4 @@ class SearchOptions(RunOptions):
     final_seeds: int | None = None
     """Seeds for the winner's and the baselines' test scores (default 5). 0 leaves the test split alone."""
     dry_run: bool = False
-    """Show the space, the budget and the placement, and train nothing."""
+    """Show the space, the budget and the placement, make the real run's checks, and train nothing."""

@@ -1,14 +1,21 @@
-"""`--dry-run`: what a search would do. It reads the data, but starts neither the study nor Ray."""
+"""`--dry-run`: what a search would do, with the real run's checks. It reads the data, but starts no study."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 from ehr_models.protocol import Progress
-from studies.engine import cluster, disk
+from studies.engine import checkpoints, cluster
+from studies.engine.budget import Budget
 from studies.engine.display import Display
 from studies.engine.folder import Folder
+from studies.engine.mlflow_link import Link
+from studies.engine.needs import size
 from studies.engine.options import SearchOptions
-from studies.engine.search import budget_of, objective_of
+from studies.engine.record import Record
+from studies.engine.report.scores import model_name
+from studies.engine.report.words import counted
+from studies.engine.run import identity_of, introduction, with_flags
+from studies.engine.search import objective_of
 from studies.engine.space import Range
 from studies.engine.study import Study
 
@@ -18,34 +25,46 @@ Options = TypeVar("Options", bound=SearchOptions)
 def show_plan(options: Options, describe: Callable[[Options, Progress], Study]) -> None:
     options.check()
     cluster.prepare_environment(options)
+    folder = Folder(options.folder)
+    folder.check()
+    folder.check_idle()
+    cluster.check(options)
     for private in (options.cache.parent, options.cache):
         private.mkdir(mode=0o700, parents=True, exist_ok=True)
     with Display() as display:
-        study = describe(options, display.progress)
-        data, space, trials = study.data, study.space, budget_of(study, options)
-        seeds = study.final_seeds if options.final_seeds is None else options.final_seeds
-        placement, folder = cluster.plan(options, study.trial_bytes), Folder(options.folder)
+        study = with_flags(describe(options, display.progress), options)
+        space, budget = study.space, Budget.of(study, options)
+        manifest = folder.claim(identity_of(study, options))
+        Record.check(folder, manifest, options.storage)
+        checkpoints.check(options.checkpoints)
+        Link(options.mlflow_uri, folder.path.parent).check()
+        placement, needs = cluster.plan(options, study.trial_bytes), budget.needs(study, options)
+        disk = needs.check_disk(options, placement.jobs_at_once(options, needs.weight_bytes))
         fixed = {key: value for key, value in (space.defaults | space.fixed).items() if key not in space.dimensions}
         lines = [
-            f"{study.model} on {data.source}{' (SYNTHETIC data)' * data.synthetic}: {len(data.train.targets):,} "
-            f"training, {len(data.valid.targets):,} validation and {len(data.test.targets):,} test samples.",
+            f"{introduction(study)}.",
+            *study.notes,
             "Space:",
             *(f"  {key}: {_domain(domain)}" for key, domain in space.dimensions.items()),
             "  fixed: " + (", ".join(f"{key}={value}" for key, value in fixed.items()) or "nothing"),
-            f"Budget: {trials} trials of up to {options.epochs or study.epochs} epochs, proposed by {options.sampler}, "
-            f"{'pruned and ' * options.prune}ranked by validation {objective_of(study, options)}.",
-            *([f"  No trial starts after {options.timeout:g} s."] if options.timeout is not None else []),
-            f"  Then up to {options.finalists} finalists are rerun, and the winner and its baselines get {seeds} seeds."
-            if seeds
-            else "  The test split is left alone.",
-            f"Placement: {placement}, on {cluster.cluster_address(options) or 'this machine'}.",
-            f"Folder: {folder.path}" + (", which holds a study already." if folder.manifest.exists() else ""),
+            f"Trials are proposed by {options.sampler}, {'pruned, ' * options.prune}and ranked by validation "
+            f"{objective_of(study, options)}.",
+            f"No trial starts after {options.timeout:g} s." if options.timeout is not None else "",
+            f"Budget: at most {budget.epochs:,} epochs." + " The test split is left alone." * (not budget.finals),
+            *(
+                f"  {model_name(work.name)}{', on test' * (work in budget.finals)}: "
+                f"{counted(work.runs, 'run')} of up to {counted(work.epochs, 'epoch')}"
+                for work in budget.parts
+            ),
+            study.forecast,
+            placement.note,
+            f"Placement on {cluster.cluster_address(options) or 'this machine'}: {placement}.",
+            f"Memory: about {size(needs.trial_bytes)} for each trial." * bool(needs.trial_bytes),
+            disk,
+            f"Folder: {folder.path}" + (", whose study would be resumed." if folder.manifest.exists() else ""),
+            "This was a dry run: nothing was trained.",
         ]
-        display.say("\n".join(lines))
-        if study.weight_bytes:
-            at_once = min(trials, placement.jobs_at_once(options))
-            display.say(disk.describe(*disk.needed(study.weight_bytes, at_once, local_mlflow=not options.mlflow_uri)))
-        display.say("This was a dry run: nothing was trained.")
+        display.say("\n".join(filter(None, lines)))
 
 
 def _domain(domain: list[object] | Range) -> str:

@@ -27,6 +27,7 @@ STORED_STATES = {
     "pruned": TrialState.PRUNED,
     "diverged": TrialState.PRUNED,
     "failed": TrialState.FAIL,
+    "cancelled": TrialState.FAIL,  # interrupted, and then no longer needed
 }
 
 
@@ -82,11 +83,13 @@ class Record:
             if stored.startswith(prefix):
                 name = stored.removeprefix(prefix)
                 study = self._studies[name] = optuna.load_study(study_name=stored, storage=storage)
+                study_id = storage.get_study_id_from_name(stored)
                 for trial in study.get_trials(deepcopy=False):
                     if "run" in trial.user_attrs:
                         runs.append(_restored(name, trial))
                         if trial.state == TrialState.RUNNING:
-                            self._open[runs[-1].id] = optuna.Trial(study, trial._trial_id)
+                            trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, trial.number)
+                            self._open[runs[-1].id] = optuna.Trial(study, trial_id)
         for run in sorted(runs, key=lambda run: run.number):
             self._add(run)
 
@@ -99,28 +102,36 @@ class Record:
     @contextmanager
     def of(cls, folder: Folder, manifest: dict[str, Any], database: str | None = None) -> Iterator["Record"]:
         """Open or start the record of a locked folder. `database` may differ from the manifest's if it has moved."""
-        new = not folder.manifest.exists()
-        if database and not new and "storage" not in manifest:
-            raise InputError(
-                f"The record of {folder.name!r} is in its folder. Leave out --storage, or use a new --name."
-            )
-        if database:
-            manifest = {"prefix": f"{folder.name}-{manifest['id'][:8]}/", **manifest, "storage": database}
+        manifest = _with_database(folder, manifest, database)
         database = manifest.get("storage")
         if not database:
             folder.journal.touch()
         with stores.postgres(database) if database else stores.journal(folder.journal) as storage:
             record = cls(storage, manifest.get("prefix", ""))
-            # The manifest is written after the record is begun, so an empty record means a lost one.
-            if not new and not record._studies:
-                raise InputError(
-                    f"The record of {folder.name!r} is missing from {database or folder.journal}. "
-                    "Restore it, or start another study with --name."
-                )
+            record._require_whole(folder, manifest)
             record.study()
-            if new or manifest != folder.read_manifest():
+            if not folder.manifest.exists() or manifest != folder.read_manifest():
                 folder.write_manifest(manifest)
             yield record
+
+    @classmethod
+    def check(cls, folder: Folder, manifest: dict[str, Any], database: str | None = None) -> None:
+        """Refuse as `of` would, without starting a record."""
+        manifest = _with_database(folder, manifest, database)
+        if "storage" in manifest:
+            with stores.postgres(manifest["storage"]) as storage:
+                cls(storage, manifest["prefix"])._require_whole(folder, manifest)
+        else:
+            record = cls.in_file(folder.journal) if folder.journal.exists() else cls(optuna.storages.InMemoryStorage())
+            record._require_whole(folder, manifest)
+
+    def _require_whole(self, folder: Folder, manifest: Mapping[str, Any]) -> None:
+        """The manifest is written after the record is begun, so an empty record beside one is a lost one."""
+        if folder.manifest.exists() and not self._studies:
+            raise InputError(
+                f"The record of {folder.name!r} is missing from {manifest.get('storage', folder.journal)}. "
+                "Restore it, or start another study with --name."
+            )
 
     def study(self, name: str = SUPPORT, direction: Literal["minimize", "maximize"] = "maximize") -> optuna.Study:
         if name not in self._studies:
@@ -175,6 +186,14 @@ class Record:
         self.runs.append(run)
         self.by_key[run.key] = run
         return run
+
+
+def _with_database(folder: Folder, manifest: dict[str, Any], database: str | None) -> dict[str, Any]:
+    if not database:
+        return manifest
+    if folder.manifest.exists() and "storage" not in manifest:
+        raise InputError(f"The record of {folder.name!r} is in its folder. Leave out --storage, or use a new --name.")
+    return {"prefix": f"{folder.name}-{manifest['id'][:8]}/", **manifest, "storage": database}
 
 
 def _value(run: Run) -> float:

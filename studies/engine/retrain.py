@@ -14,6 +14,7 @@ from studies.engine.export import staging
 from studies.engine.jobs import Assignment, Job
 from studies.engine.loop import Member, as_safetensors
 from studies.engine.options import RunOptions
+from studies.engine.placement import Machine, on_machine
 from studies.engine.record import Run
 from studies.engine.study import Study
 
@@ -36,9 +37,9 @@ def retrain(
         objective=run.objective,
     )
     cluster.prepare_environment(options)
-    cpus, gpus, memory = cluster.local_resources()
-    fitting = replace(options, cpus=min(options.cpus or cpus, cpus), gpus=0 if options.gpus == 0 else min(gpus, 1))
-    placement = cluster.place(fitting, cpus, gpus, memory, study.trial_bytes)
+    machine = Machine.here(options)
+    fitting = replace(options, cpus=min(options.cpus or machine.cpus, machine.cpus), gpus=None)
+    placement = on_machine(fitting, machine, study.trial_bytes)
     torch.set_num_threads(placement.cpus)  # a worker's: the order of a sum follows the threads
     device = "cuda" if placement.gpus else "cpu"
 

@@ -12,6 +12,7 @@ from ehr_models.protocol import Dataset, Progress
 from ehr_models.storage import replacing
 from studies.engine import finals
 from studies.engine.answers import save_answers
+from studies.engine.budget import Budget
 from studies.engine.export import export_winner
 from studies.engine.folder import Folder
 from studies.engine.invocation import save_invocation
@@ -19,7 +20,7 @@ from studies.engine.options import SearchOptions
 from studies.engine.report.compose import LiveReport, write_report
 from studies.engine.report.evidence import Evidence
 from studies.engine.result import show_result, summarise
-from studies.engine.search import Search, budget_of, objective_of
+from studies.engine.search import Search, objective_of
 from studies.engine.session import opened
 from studies.engine.study import Study
 
@@ -31,18 +32,12 @@ def run_study(options: Options, describe: Callable[[Options, Progress], Study]) 
     seconds: dict[str, float] = {}
     with opened(options) as session:
         with _timed(seconds, "reading data"):
-            study = describe(options, session.display.progress)
-        study = replace(study, epochs=options.epochs or study.epochs)
-        seeds = study.final_seeds if options.final_seeds is None else options.final_seeds
-        data, trials = study.data, budget_of(study, options)
-        session.begin(identity_of(study, options), tags_of(data), study.trial_bytes, study.weight_bytes)
+            study = with_flags(describe(options, session.display.progress), options)
+        data, seeds, budget = study.data, study.final_seeds, Budget.of(study, options)
+        session.begin(identity_of(study, options), tags_of(data), budget.needs(study, options))
         save_split(session.folder, data)
         save_invocation(session.folder, options, describe)
-        session.display.say(
-            f"{study.model} on {data.source}{' (SYNTHETIC data)' * data.synthetic}: "
-            f"{len(data.train.targets):,} training, {len(data.valid.targets):,} validation and "
-            f"{len(data.test.targets):,} test samples; {trials} trials of up to {study.epochs} epochs."
-        )
+        session.display.say(f"{introduction(study)}; {budget.trials.runs} trials of up to {study.epochs} epochs.")
         for note in filter(None, [*study.notes, study.forecast]):
             session.display.say(note)
 
@@ -71,6 +66,19 @@ def run_study(options: Options, describe: Callable[[Options, Progress], Study]) 
                 break
     show_result(summary, session)
     return summary
+
+
+def with_flags(study: Study, options: SearchOptions) -> Study:
+    seeds = study.final_seeds if options.final_seeds is None else options.final_seeds
+    return replace(study, epochs=options.epochs or study.epochs, final_seeds=seeds)
+
+
+def introduction(study: Study) -> str:
+    data = study.data
+    return (
+        f"{study.model} on {data.source}{' (SYNTHETIC data)' * data.synthetic}: {len(data.train.targets):,} training, "
+        f"{len(data.valid.targets):,} validation and {len(data.test.targets):,} test samples"
+    )
 
 
 def identity_of(study: Study, options: SearchOptions) -> dict[str, Any]:

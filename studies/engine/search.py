@@ -14,11 +14,11 @@ from ehr_models.errors import InputError
 from ehr_models.protocol import Settings
 from ehr_models.storage import digest
 from studies.engine.command import StudyFailed
-from studies.engine.dispatch import Source
 from studies.engine.folder import Folder
 from studies.engine.jobs import ALWAYS, Job, Merit
 from studies.engine.options import SearchOptions
 from studies.engine.record import Record, Run, leaders
+from studies.engine.sources import Source
 from studies.engine.space import LARGEST_GRID, Range
 from studies.engine.study import Study
 
@@ -85,16 +85,23 @@ class Search(Source):
         self.opening = deque([] if options.sampler == "grid" else [*([default] if default else []), *study.first])
 
     @property
-    def exhausted(self) -> bool:
+    def remaining(self) -> int:
         late = bool(self.runs) and time.monotonic() >= self.deadline
-        return not self.interrupted and (len(self.runs) >= self.size or late)
+        return len(self.interrupted) + (0 if late else self.size - len(self.runs))
 
-    def next(self, *, spare: bool) -> Job | None:
+    @property
+    def offered(self) -> int:
+        """Over a third of the trials at once would cost TPE the results that it learns from, or overrun --timeout."""
+        if not self.remaining or (self.options.sampler != "tpe" and self.deadline == math.inf):
+            return self.remaining
+        room = math.ceil(self.size / 3) - sum(run.state == "running" for run in self.runs)
+        at_random = RANDOM_START - len(self.runs) if self.deadline == math.inf else 0
+        return min(self.remaining, len(self.interrupted) + max(0, room, at_random))
+
+    def next(self) -> Job:
         if self.interrupted:
             run = self.interrupted.popleft()
             return self._job(run.settings, run.name)
-        if self.exhausted or (spare and self._better_asked_later()):
-            return None
         trial, settings = self._ask()
         job = self._job(settings, f"trial {len(self.runs)}: {describe(trial.params)}"[:200])
         self.tried[job.key] = self.record.begin(job, trial)
@@ -113,15 +120,9 @@ class Search(Source):
             for loser in leaders(self.runs)[KEPT_WEIGHTS : KEPT_WEIGHTS + 1]:
                 self.folder.weights(loser.id).unlink(missing_ok=True)
         elif run.state == "failed":
-            states = [one.state for one in self.runs if one.state != "running"]
+            states = [one.state for one in self.runs if one.state != "running" or one.curve]
             if set(states) == {"failed"} and len(states) >= min(FAILURES_THAT_END_A_STUDY, self.size):
                 raise StudyFailed(f"All {len(states)} trials so far have failed. The last one's error:\n\n{run.error}")
-
-    def _better_asked_later(self) -> bool:
-        """Whether more trials at once would cost TPE the results that it learns from, or overrun the timeout."""
-        adaptive = self.options.sampler == "tpe" and len(self.runs) >= RANDOM_START
-        running = sum(run.state == "running" for run in self.runs)
-        return (adaptive or self.deadline < math.inf) and running >= self.size / 3
 
     def _ask(self) -> tuple[optuna.Trial, dict[str, Any]]:
         """A point that has not been tried."""

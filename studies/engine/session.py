@@ -7,19 +7,21 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import TYPE_CHECKING, Any
 
 from ehr_models.errors import InputError
-from studies.engine import cluster, disk
-from studies.engine.dispatch import Dispatcher, Source
+from studies.engine import cluster
+from studies.engine.dispatch import Dispatcher
 from studies.engine.display import Display
 from studies.engine.folder import Folder, write_json
 from studies.engine.jobs import Job
+from studies.engine.needs import Needs
 from studies.engine.options import RunOptions
 from studies.engine.provenance import provenance
 from studies.engine.record import Record, Run
+from studies.engine.sources import Source
 from studies.engine.status import snapshot
 from studies.engine.tracking import STUDY_STATUSES, Mirror
 
 if TYPE_CHECKING:
-    from studies.engine.workers import Workers
+    from studies.engine.tuner import Tuner
 
 REFRESH_SECONDS = 1
 
@@ -33,23 +35,21 @@ class Session:
         self.options, self.display, self.closing = options, display, closing
         self.folder = Folder(options.folder)
         self.lock = threading.Condition()
-        self.workers: Workers | None = None
+        self.tuner: Tuner | None = None
         self.running_ray = ExitStack()
         self.told_of_mlflow = False
         self.on_progress: Callable[[], None] = lambda: None  # called about once a second while jobs train
 
-    def begin(
-        self, identity: Mapping[str, Any], tags: Mapping[str, str], trial_bytes: int = 0, weight_bytes: int = 0
-    ) -> None:
+    def begin(self, identity: Mapping[str, Any], tags: Mapping[str, str], needs: Needs | None = None) -> None:
         """Start or resume the study whose scores `identity` determines. `tags` go on each of its MLflow runs."""
-        self.trial_bytes, self.weight_bytes, self.tracking_uri = trial_bytes, weight_bytes, self.options.mlflow_uri
+        self.needs, self.tracking_uri = needs or Needs(), self.options.mlflow_uri
         manifest = self.folder.claim(identity)
         self.record = self.closing.enter_context(Record.of(self.folder, manifest, self.options.storage))
         self.record.tidy()
         self.record.note_start(provenance() | dict(tags))
         self.dispatcher = Dispatcher(self.record, self.folder, self.options)
         self.mirror = Mirror(self.record, self.folder, self.tracking_uri)
-        self.status = snapshot("Starting", [], self.record, 0)
+        self.status = snapshot("Starting", self.dispatcher)
         self.closing.push(self._end)
         write_json(self.folder.status, self.status)
 
@@ -59,13 +59,13 @@ class Session:
             self.dispatcher.sources = list(sources)
             if not self.dispatcher.busy:
                 return
-        workers = self.workers = self.workers or self._start_workers()
+        tuner = self.tuner = self.tuner or self._start_tuner()
         while True:
             with self.lock:
-                if workers.error:
-                    raise workers.error
+                if tuner.error:
+                    raise tuner.error
                 busy = self.dispatcher.busy
-                status = snapshot(title, sources, self.record, len(self.dispatcher.packing))
+                status = snapshot(title, self.dispatcher)
             self.display.show(status, done=not busy)
             write_json(self.folder.status, status)
             self.status = status
@@ -74,7 +74,7 @@ class Session:
                 return
             self.on_progress()
             with self.lock:
-                self.lock.wait_for(lambda: workers.error or not self.dispatcher.busy, REFRESH_SECONDS)
+                self.lock.wait_for(lambda: tuner.error or not self.dispatcher.busy, REFRESH_SECONDS)
 
     def train(self, title: str, jobs: Iterable[Job]) -> dict[str, Run]:
         """Run the jobs that the record does not hold as done, and return every job's run by its key."""
@@ -94,35 +94,30 @@ class Session:
 
     def release_workers(self) -> None:
         self.running_ray.close()
-        self.workers = None
+        self.tuner = None
 
-    def _start_workers(self) -> "Workers":
-        from studies.engine.workers import Workers
+    def _start_tuner(self) -> "Tuner":
+        from studies.engine.tuner import Tuner
 
-        if self.weight_bytes:
-            self._check_disk()
         self.display.progress("Starting Ray", 0)
         if not self.tracking_uri:  # a server's login may be in the home folder, which is hidden while Ray starts
             self.mirror.start()
-        placement, scratch = self.running_ray.enter_context(cluster.connected(self.options, self.trial_bytes))
+        place, scratch = self.running_ray.enter_context(cluster.connected(self.options, self.needs.trial_bytes))
+        placement = place()
+        self.display.say_once(placement.note)
         self.display.say(f"Ray Tune: {placement}.")
-        workers = Workers(
-            self.dispatcher, self.lock, placement, scratch, local=not cluster.cluster_address(self.options)
-        )
-        self.running_ray.callback(workers.close)
+        jobs = placement.jobs_at_once(self.options, self.needs.weight_bytes)
+        self.display.say_once(self.needs.check_disk(self.options, jobs))
+        tuner = Tuner(self.dispatcher, self.lock, place, scratch)
+        self.running_ray.callback(tuner.close)
         self.mirror.start()
-        return workers
-
-    def _check_disk(self) -> None:
-        at_once = min(self.dispatcher.demand, cluster.plan(self.options, self.trial_bytes).jobs_at_once(self.options))
-        checkpoints, results = disk.needed(self.weight_bytes, at_once, local_mlflow=not self.tracking_uri)
-        self.display.say(disk.describe(checkpoints, results))
-        on_disk = self.dispatcher.checkpoints.disk
-        disk.require({self.folder.kept_weights: results} | ({on_disk: checkpoints} if on_disk else {}))
+        return tuner
 
     def _mention_problems(self) -> None:
-        self.display.say_once(self.dispatcher.checkpoints.problem)
-        self.display.say_once(getattr(self.workers, "problem", ""))
+        with self.lock:
+            notices = sorted(self.dispatcher.notices)
+        for notice in (*notices, self.dispatcher.checkpoints.problem):
+            self.display.say_once(notice)
         if self.mirror.problem and not self.told_of_mlflow:
             self.told_of_mlflow = True
             self.display.say(f"Training goes on, but MLflow cannot be written: {self.mirror.problem}")
@@ -135,7 +130,7 @@ class Session:
         self.dispatcher.checkpoints.close()
         for path in self.folder.inventory.set_aside:
             self.display.say(f"A file that you added or edited had the name of a result. It is now {path}.")
-        status = snapshot(self.status["stage"], self.dispatcher.sources, self.record, 0) | {"state": state}
+        status = snapshot(self.status["stage"], self.dispatcher) | {"state": state, "workers": 0, "training": []}
         self._leave_status(status | {"unsent": True})
         self.display.progress("Writing to MLflow", 0)
         if problem := self.mirror.close(STUDY_STATUSES[state]):
@@ -160,8 +155,7 @@ def opened(options: RunOptions) -> Iterator[Session]:
     folder = Folder(options.folder)
     with folder.locked(), Display() as display, _logging_to(folder), ExitStack() as closing:
         options.cache.mkdir(mode=0o700, exist_ok=True)
-        if cluster.cluster_address(options) or options.cpus or options.gpus:
-            cluster.plan(options, 0)  # refuses an impossible request before the data is read
+        cluster.check(options)
         yield Session(options, display, closing)
 
 

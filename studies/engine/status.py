@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from studies.engine.dispatch import Source
-from studies.engine.record import Record, Run, leaders
+from studies.engine.dispatch import Dispatcher
+from studies.engine.record import Run, leaders
 
 ENDS = ("complete", "pruned", "diverged", "failed")
 
@@ -17,7 +17,8 @@ def count_states(runs: Sequence[Run]) -> dict[str, int]:
     return {state: states[state] for state in ENDS}  # type: ignore[index]
 
 
-def snapshot(title: str, sources: Sequence[Source], record: Record, workers: int) -> dict[str, Any]:
+def snapshot(title: str, dispatcher: Dispatcher) -> dict[str, Any]:
+    sources, record = dispatcher.sources, dispatcher.record
     runs = [run for source in sources for run in source.runs]
     ended = [run for run in runs if run.state != "running"]
     trials = [run for run in record.runs if run.kind == "trial"]
@@ -26,17 +27,22 @@ def snapshot(title: str, sources: Sequence[Source], record: Record, workers: int
         "host": socket.gethostname(),
         "stage": title,
         "time": time.time(),
-        "workers": workers,
+        "workers": len(dispatcher.packing.groups),
         "runs": sum(source.size for source in sources),
         "ended": len(ended),
         # A run under way counts for the share of its epochs that it has trained.
         "done": len(ended) + sum(len(run.curve) / run.epochs for run in runs if run.state == "running"),
         "states": count_states(runs),
         "trials": count_states(trials),
-        "pretraining": [
-            {"name": run.name, "epoch": len(run.curve), "epochs": run.epochs}
-            for run in record.runs
-            if run.kind == "pretraining" and run.state == "running"
+        "training": [
+            {
+                "name": run.name,
+                "kind": run.kind,
+                "epoch": len(run.curve),
+                "epochs": run.epochs,
+                "time": run.curve[-1]["time"] if run.curve else None,
+            }
+            for run in dispatcher.training
         ],
         "leaders": [
             {"name": run.name, "objective": run.objective, "score": run.valid[run.objective]}

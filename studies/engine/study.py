@@ -69,6 +69,7 @@ class Study:
     forecast: str = ""  # how long it will take; only the terminal shows it
     trial_bytes: int = 0  # roughly the memory that a trial needs, where that limits how many can run
     weight_bytes: int = 0  # roughly the size of one model's weights, where that could fill a disk
+    export_bytes: int = 0  # what a saved model holds beside them, such as a language model
     export: Callable[[Settings, Path, Path], None] | None = None  # saves settings and weights as a model in a folder
     views: Sequence["View"] = ()  # the report's sections that are particular to this model
 

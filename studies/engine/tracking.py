@@ -27,6 +27,7 @@ STATUSES = {
     "pruned": "FINISHED",
     "diverged": "FAILED",
     "failed": "FAILED",
+    "cancelled": "KILLED",
 }
 STUDY_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 log = logging.getLogger(__name__)
@@ -117,7 +118,7 @@ class Mirror:
             self.remote[record_id] = run.info
             if "weights" in run.data.tags:
                 self.with_weights.add(record_id)
-            if run.info.status in ("FINISHED", "FAILED"):
+            if run.info.status in ("FINISHED", "FAILED") or run.data.tags.get("state") == "cancelled":
                 self.closed.add(record_id)
             elif "seconds" in run.data.metrics:
                 # After a power cut MLflow may hold epochs that the record lost, and that are trained again.
@@ -135,7 +136,8 @@ class Mirror:
     def _send_all(self, ending: str | None) -> None:
         runs = [run for run in list(self.record.runs) if run.id not in self.deleted]
         for run in runs:
-            if run.id not in self.closed and (run.curve or run.state != "running" or run.id in self.remote):
+            began = run.curve or run.state not in ("running", "cancelled") or run.id in self.remote
+            if began and run.id not in self.closed:
                 self._send(run, ending)
         self._send_best_so_far()
         self._send_files()

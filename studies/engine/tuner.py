@@ -1,145 +1,187 @@
-"""Runs packs as Ray Tune trials.
+"""Runs a dispatcher's jobs as Ray Tune trials.
 
-A pack's worker lives for the whole study, so PyTorch is imported and the data is fetched once. Each Tune step is one
-epoch of every member. The searcher opens packs while there is work, and the scheduler answers each step with orders.
+A Tune trial trains one job on a CPU, or a group of them on a GPU, and ends with them. One is suggested for each job
+that could start: Ray queues and places them, and an autoscaler sees those that are pending. A trial is told which jobs
+are its own only once it is placed, so that the sampler proposes from the latest results.
 """
 
-import gc
-import logging
-import os
+import math
 import threading
-import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
-from ray.tune.schedulers import FIFOScheduler
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
-from studies.engine.cluster import Placement
+from studies.engine.cluster import cluster_address
 from studies.engine.command import StudyFailed
 from studies.engine.dispatch import Dispatcher
-from studies.engine.jobs import Assignment, Report
+from studies.engine.jobs import Report
+from studies.engine.placement import Placement, unusable_gpu
+from studies.engine.timeouts import Clock, Deadline
+from studies.engine.trainable import Arrival, Trainable, with_data
 
-# An idle worker asks for work less and less often, so that many of them do not occupy the driver.
-SHORTEST_REST, LONGEST_REST, REST_GROWTH = 0.02, 1.0, 1.02
+MOST_PENDING = 64  # beyond those that the nodes have room for
+IDLE_SECONDS = 10  # that a cluster's workers are kept without work, as between a study's stages
+QUEUED_SECONDS = 60  # after which a pending trial is taken to be waiting for what others hold
 FAILED_STARTS_THAT_END_A_STUDY = 5
 
 
-def _with_data(assignment: Assignment, convert: Any) -> Assignment:
-    """The assignment with its data converted to or from references into Ray's object store."""
-    job = assignment.job
-    train, valid, test, pretrained = (
-        None if part is None else convert(part) for part in (job.train, job.valid, job.test, assignment.pretrained)
-    )
-    return replace(assignment, job=replace(job, train=train, valid=valid, test=test, needs=None), pretrained=pretrained)
+@dataclass(kw_only=True)
+class _Trial:
+    resources: dict[str, int]
+    suggested: float
+    deadline: Deadline
+    reuses_actor: bool
+    tune_trial: Any = None
+    actor: Any = None  # once it is placed
 
 
-class PackTrainable(tune.Trainable):
-    def setup(self, config: dict[str, Any]) -> None:
-        if config["home"]:
-            os.environ["HOME"] = config["home"]  # Ray was started with a private one; models are cached in the real one
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # or streams queue behind each other
-        gc.disable()  # importing makes many objects, and no garbage
-        import torch
-
-        from studies.engine.loop import Pack
-
-        torch.set_num_threads(config["threads"])
-        torch.set_flush_denormal(True)  # Adam's averages for rare codes decay into slow arithmetic
-        context = ray.get_runtime_context()
-        self.gpu = f"{context.get_node_id()}/{ray.get_gpu_ids()[0]}" if config["gpu"] else None
-        self.pack = Pack("cuda" if self.gpu and torch.cuda.is_available() else "cpu")
-        self.rest = SHORTEST_REST
-        self.handle = context.current_actor
-        self.fetch = lru_cache(maxsize=16)(ray.get)
-        gc.freeze()  # keeps the collection after each trial short
-        gc.enable()
-
-    def obey(self, sealed: list[ray.ObjectRef]) -> None:
-        """The orders are opened in `step`, where a failure, such as a model that cannot be imported, is seen."""
-        self.sealed = sealed
-
-    def step(self) -> dict[str, Any]:
-        for orders in ray.get(self.__dict__.pop("sealed")) if hasattr(self, "sealed") else []:
-            self.rest = SHORTEST_REST
-            self.pack.remove(orders.stop)
-            for assignment in orders.start:
-                self.pack.add(_with_data(assignment, self.fetch))
-        if not self.pack.members and self.iteration:
-            time.sleep(self.rest)
-            self.rest = min(LONGEST_REST, self.rest * REST_GROWTH)
-        return {"news": [self.pack.advance(), self.gpu, self.pack.device, None if self.iteration else self.handle]}
-
-    def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """Members' checkpoints travel with their reports, since Tune's need storage that every node shares."""
+class _Closed(Exception):
+    """Leaves Tune's loop without its closing snapshot of every trial."""
 
 
-class Workers:
-    """Serves a dispatcher from a Tuner in a background thread, until closed."""
+class Tuner:
+    """Serves a dispatcher from a background thread, until closed."""
 
     def __init__(
-        self, dispatcher: Dispatcher, lock: threading.Condition, placement: Placement, scratch: Path, *, local: bool
+        self, dispatcher: Dispatcher, lock: threading.Condition, place: Callable[[], Placement], scratch: Path
     ) -> None:
-        self.dispatcher, self.lock, self.placement = dispatcher, lock, placement
-        self.config = {
-            "threads": placement.cpus,
-            "gpu": bool(placement.gpus),
-            "home": str(Path.home()) if local else None,
-        }
-        self.packs: dict[str, Any] = {}  # each Tune trial's actor, once it has reported
+        self.dispatcher, self.lock, self.place = dispatcher, lock, place
+        self.options, self.local = dispatcher.options, not cluster_address(dispatcher.options)
+        self.placement, self.clock = place(), Clock()
+        self.trials: dict[str, _Trial] = {}  # pending or running
+        self.actor_freed = False
+        self.successor: str | None = None  # the trial that the freed actor is for
+        self.tended = self.all_needed = 0.0
+        self.failed_starts: set[int] = set()  # by the second, since one lost node fails many at once
         self.shared: dict[int, tuple[Any, ray.ObjectRef]] = {}
-        self.failed_starts = 0
-        self.problem = ""
         self.error: BaseException | None = None
         self.closing = False
-        self.thread = threading.Thread(target=self._tune, args=[scratch], daemon=True)
+        self.thread = threading.Thread(target=self._fit, args=[scratch], daemon=True)
         self.thread.start()
 
     def close(self) -> None:
         """Stop at once. Whatever is under way goes on from its checkpoint next time."""
         with self.lock:
             self.closing = True
-            training = self.dispatcher.busy
-        for actor in filter(None, list(self.packs.values()) if training else []):
-            ray.kill(actor)
+        for trial in list(self.trials.values()):
+            if trial.actor:
+                ray.kill(trial.actor)
         self.thread.join(timeout=20)
 
-    def wants_pack(self) -> bool:
-        if self.placement.grows:
-            # A few packs are always waiting, for nodes that join and for the autoscaler to see.
-            room = list(self.packs.values()).count(None) < max(8, self.placement.workers, len(self.packs) // 2)
-        else:
-            room = len(self.packs) < self.placement.workers
-        with self.lock:
-            return room and not self.closing and len(self.packs) < max(1, self.dispatcher.demand)
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
+        if self.closing:
+            raise _Closed
+        if not self.actor_freed and not self._wants_more():
+            return None
+        resources, deadline = self.placement.resources, Deadline(self.clock, self.options.trial_timeout)
+        self.trials[trial_id] = _Trial(
+            resources=resources, suggested=self.clock(), deadline=deadline, reuses_actor=self.actor_freed
+        )
+        if self.actor_freed:
+            self.successor, self.actor_freed = trial_id, False
+        return {"resources": resources, "home": str(Path.home()) if self.local else None}
 
-    def answer(self, pack: str, news: list[Any]) -> None:
-        reports, gpu, device, handle = news
-        news.clear()  # Tune keeps each trial's last result
-        self.packs[pack] = self.packs[pack] or handle
-        self.failed_starts = 0
-        if gpu and device == "cpu":
-            self.problem = "A node declares a GPU that PyTorch cannot use, so its trials run on the CPU."
-        self._guarded(self._order, pack, gpu, reports)
+    def answer(self, trial_id: str, news: list[Any]) -> str:
+        """Take a step's result, and say whether the trial goes on."""
+        if trial_id not in self.trials:  # its actor has been killed
+            return TrialScheduler.CONTINUE
+        if news and isinstance(news[0], Arrival):
+            self._arrive(trial_id, news.pop())
+        return self._guarded(self._exchange, trial_id, news) or TrialScheduler.CONTINUE
 
-    def _order(self, pack: str, gpu: str | None, reports: list[Report]) -> None:
-        orders = self.dispatcher.exchange(pack, gpu, reports)
-        if orders.start or orders.stop:
-            orders.start = [_with_data(assignment, self._share) for assignment in orders.start]
-            self.packs[pack].obey.remote([ray.put(orders)])  # runs before Tune's next step, as it is sent first
-
-    def lose(self, pack: str, reason: str) -> None:
-        self.failed_starts += self.packs.pop(pack, True) is None
-        if self.failed_starts >= FAILED_STARTS_THAT_END_A_STUDY and not any(self.packs.values()):
+    def lose(self, trial_id: str, reason: str) -> None:
+        trial = self.trials.pop(trial_id, None)
+        if trial and not trial.actor:
+            self.failed_starts.add(round(self.clock()))
+        if len(self.failed_starts) >= FAILED_STARTS_THAT_END_A_STUDY and not self.dispatcher.packing.groups:
             self.error = self.error or StudyFailed(f"Ray's workers cannot start:\n\n{reason}")
-        self._guarded(self.dispatcher.lose, pack, reason)
+        self._guarded(self.dispatcher.lose, trial_id, reason)
 
-    def _guarded(self, action: Any, *arguments: Any) -> Any:
+    def tend(self, controller: Any) -> None:
+        """About once a second: follow the cluster's nodes, end what hangs, and give back what is not needed."""
+        if self.clock() - self.tended < 1:
+            return
+        self.tended, self.placement = self.clock(), self.place()
+        for trial_id, trial in list(self.trials.items()):
+            if trial.deadline.passed:
+                self._guarded(self.dispatcher.time_out, trial_id, trial.deadline.seconds)
+            if trial.deadline.passed or (trial.resources != self.placement.resources and not trial.actor):
+                self._dismiss(trial_id, controller)
+        surplus = 0 if self.local else len(self.trials) - self._wanted()
+        if surplus <= 0:
+            self.all_needed = self.clock()
+        elif self.clock() - self.all_needed > IDLE_SECONDS:
+            groups = self.dispatcher.packing.groups
+            idle = [name for name in reversed(self.trials) if name not in groups or not groups[name].jobs]
+            for trial_id in sorted(idle, key=groups.__contains__)[:surplus]:  # pending ones first
+                self._dismiss(trial_id, controller)
+
+    def _wanted(self) -> int:
+        with self.lock:
+            demand = self.dispatcher.demand
+        # The GPUs at hand are all used, but no new one is asked for while --trials-per-gpu leaves room on them.
+        packed = math.ceil(demand / ((self.placement.gpus and self.options.trials_per_gpu) or 1))
+        return int(min(demand, max(packed, self.placement.room), self.placement.most))
+
+    def _wants_more(self) -> bool:
+        most = min(self.placement.most, max(self.placement.room, len(self.dispatcher.packing.groups)) + MOST_PENDING)
+        return len(self.trials) < most and len(self.trials) < self._wanted()
+
+    def _arrive(self, trial_id: str, arrival: Arrival) -> None:
+        trial = self.trials[trial_id]
+        trial.actor = arrival.actor
+        self.failed_starts.clear()
+        if not trial.reuses_actor:  # its node may be of a new kind
+            self.placement = self.place()
+        if arrival.gpu_problem:
+            self._guarded(lambda: self.dispatcher.notices.add(unusable_gpu(self.options, arrival.gpu_problem)))
+        self._guarded(self.dispatcher.packing.open, trial_id, "GPU" in trial.resources)
+
+    def _exchange(self, trial_id: str, reports: list[Report]) -> str:
+        trial, group = self.trials[trial_id], self.dispatcher.packing.groups[trial_id]
+        had_jobs, orders = bool(group.jobs), self.dispatcher.receive(trial_id, reports)
+        if trial.resources != self.placement.resources:
+            self._dismiss(trial_id)
+        elif had_jobs and not group.jobs:
+            # Tune ends an actor that no trial waits for, so another is suggested even before there is a job for it.
+            del self.trials[trial_id]
+            self.dispatcher.withdraw(trial_id)
+            self.actor_freed = True
+            return TrialScheduler.STOP
+        else:
+            self.dispatcher.assign(trial_id, orders, self._gpus_in_reach() if group.on_gpu else 0)
+            trial.deadline.renew(training=bool(group.jobs), building=bool(orders.start))
+            if orders.start or orders.stop or orders.hand_back:
+                orders.start = [with_data(assignment, self._share) for assignment in orders.start]
+                trial.actor.order.remote([ray.put(orders)])  # runs before Tune's next step, as it is sent first
+        return TrialScheduler.CONTINUE
+
+    def _gpus_in_reach(self) -> int:
+        """Those whose trials are still starting count too, or the first to arrive would take every job."""
+        pending = [trial for trial in self.trials.values() if not trial.actor and not trial.reuses_actor]
+        queued = any(self.clock() - trial.suggested > QUEUED_SECONDS for trial in pending)
+        return max(len(self.trials) - len(pending), 0 if queued else self.placement.room)
+
+    def _dismiss(self, trial_id: str, controller: Any = None) -> None:
+        """Give back a trial's resources. Stopped in Tune's way, its actor would be kept for reuse."""
+        trial = self.trials[trial_id]
+        if trial.actor:
+            ray.kill(trial.actor)
+        elif trial.reuses_actor:  # it is about to arrive
+            return
+        else:
+            controller.stop_trial(trial.tune_trial)
+        del self.trials[trial_id]
+        self._guarded(self.dispatcher.withdraw, trial_id)
+
+    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call the dispatcher, keeping its error for the main thread. After one, the record is left alone."""
         with self.lock:
             try:
@@ -155,46 +197,37 @@ class Workers:
             self.shared[id(data)] = data, ray.put(data)
         return self.shared[id(data)][1]
 
-    def _tune(self, scratch: Path) -> None:
-        # It would report, for each pack, the absence of result files that are switched off.
-        logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
-        resources = {"cpu": self.placement.cpus, "gpu": self.placement.gpus, "memory": self.placement.memory}
+    def _fit(self, scratch: Path) -> None:
+        search = tune.TuneConfig(
+            search_alg=_Searcher(self),
+            scheduler=_Scheduler(self),
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        no_checkpoints = tune.CheckpointConfig(checkpoint_at_end=False)
+        run = tune.RunConfig(storage_path=str(scratch), verbose=0, checkpoint_config=no_checkpoints)
         try:
-            tune.Tuner(
-                tune.with_resources(PackTrainable, resources),
-                tune_config=tune.TuneConfig(search_alg=_Opener(self), scheduler=_Steerer(self), num_samples=-1),
-                run_config=tune.RunConfig(
-                    storage_path=str(scratch),
-                    verbose=0,
-                    callbacks=[_Mourner(self)],
-                    stop=_Closer(self),
-                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                ),
-            ).fit()
+            tune.Tuner(Trainable, tune_config=search, run_config=run).fit()
             raise StudyFailed("Ray Tune ended early; see study.log.")
         except Exception as error:
-            self.error = self.error or error
+            self.error = self.error or (None if self.closing else error)
 
 
-class _Part:
-    """One of Tune's interfaces, answered by `Workers`."""
+class _Adapter:
+    """One of Tune's interfaces, answered by the `Tuner`."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, tuner: Tuner) -> None:
         super().__init__()
-        self.workers = workers
+        self.tuner = tuner
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its parts for `Tuner.restore`, which is never used
 
 
-class _Opener(_Part, Searcher):
-    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
-        if self.workers.closing:
-            return Searcher.FINISHED
-        if not self.workers.wants_pack():
-            return None
-        self.workers.packs[trial_id] = None
-        return self.workers.config
+class _Searcher(_Adapter, Searcher):
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
+        return self.tuner.suggest(trial_id)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
@@ -206,23 +239,25 @@ class _Opener(_Part, Searcher):
         Path(checkpoint_path).touch()
 
 
-class _Steerer(_Part, FIFOScheduler):
+class _Scheduler(_Adapter, FIFOScheduler):
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        self.tuner.trials[trial.trial_id].tune_trial = trial
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """A freed actor goes to a new trial. Given to a pending one, it would end that trial's own as it starts up."""
+        successor, self.tuner.successor = self.tuner.successor, None
+        if successor:
+            return self.tuner.trials[successor].tune_trial
+        self.tuner.tend(tune_controller)
+        return None
+
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        self.workers.answer(trial.trial_id, result["news"])
-        return self.CONTINUE
+        news = result["news"].copy()
+        result["news"].clear()  # Tune keeps each trial's last result
+        return self.tuner.answer(trial.trial_id, news)
 
-
-class _Mourner(_Part, tune.Callback):
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         reason = "Ray gave no reason; see study.log."
         with suppress(OSError):
             reason = Path(trial.error_file).read_text()
-        self.workers.lose(trial.trial_id, reason)
-
-
-class _Closer(_Part, tune.Stopper):
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        return self.workers.closing
+        self.tuner.lose(trial.trial_id, reason)

@@ -11,6 +11,7 @@ from ehr_models.errors import InputError
 from ehr_models.ipdm.settings import PAPER
 from ehr_models.ipdm.templates import templates
 from ehr_models.storage import digest
+from studies.engine.needs import Needs
 from studies.engine.session import Session
 from studies.engine.space import Space
 from studies.experiment_parts.bench import Bench, Condition
@@ -85,7 +86,8 @@ def begin(session: Session, benches: list[Bench]) -> None:
     sources = ", ".join(dict.fromkeys(bench.usual.data.source for bench in benches))
     synthetic = any(bench.usual.data.synthetic for bench in benches)
     trial_bytes, weight_bytes = max((outlook.trial_bytes, outlook.weight_bytes) for outlook in outlooks)
-    session.begin(identity, {"data": sources, "synthetic": str(synthetic).lower()}, trial_bytes, weight_bytes)
+    needs = Needs(trial_bytes=trial_bytes, weight_bytes=weight_bytes)
+    session.begin(identity, {"data": sources, "synthetic": str(synthetic).lower()}, needs)
     choices = options.trials, options.epochs, options.objective, options.plm, options.template
     for bench in benches:
         session.note_test_look(f"{bench.task} {digest(bench.usual.data.fingerprint, *choices)}")

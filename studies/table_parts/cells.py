@@ -8,13 +8,16 @@ from ehr_models.mplite.baselines import Frequency, History
 from ehr_models.mplite.settings import check_settings, paper_settings
 from ehr_models.protocol import Settings
 from studies.engine import finals
+from studies.engine.budget import prediction_bytes
 from studies.engine.cells import CellSearch, best_settings
 from studies.engine.intervals import Estimate
+from studies.engine.needs import Needs, log_bytes
 from studies.engine.options import SearchOptions
 from studies.engine.search import objective_of
 from studies.engine.session import Session
 from studies.engine.space import Space
 from studies.engine.study import Baseline, Study
+from studies.mplite_outlook import footprint
 from studies.mplite_search import SPACE
 
 # Only what every arm has, so that equal trials are an equal chance. Sizes stay as published.
@@ -69,6 +72,21 @@ class Result:
 
 def baselines(source: str, task: str, study: Study) -> list[Cell]:
     return [Cell(source, task, study, model, {}) for model in BASELINES]
+
+
+def needs(cells: list[Cell], seeds: int, trials: int) -> Needs:
+    """No cell's weights are kept, but each data set's lab encoder is: in the study, the cache and MLflow."""
+    # Every backbone has this arm, and no other is much larger.
+    sizes = [
+        footprint(cell.study.build, cell.study.data.train, [cell.settings])
+        for cell in cells
+        if cell.model.arm == "pretrained"
+    ]
+    weight_bytes, trial_bytes = map(max, zip(*sizes, strict=True))
+    runs, encoders = len(cells) * (seeds + trials), len({cell.source for cell in cells})
+    predictions = seeds * sum(prediction_bytes(cell.study.data.valid, cell.study.data.test) for cell in cells)
+    results = 3 * encoders * weight_bytes + predictions + log_bytes(runs, runs * cells[0].study.epochs)
+    return Needs(trial_bytes=trial_bytes, weight_bytes=weight_bytes, result_bytes=results, most_jobs=runs)
 
 
 def tuned(session: Session, cells: list[Cell], trials: int) -> list[Cell]:

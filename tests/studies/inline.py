@@ -1,4 +1,7 @@
-"""Runs studies in the test's own process: the real dispatcher, loop and record, without Ray's seconds of start-up."""
+"""Runs studies in the test's own process: the real dispatcher, loop and record, without Ray's seconds of start-up.
+
+It serves tests of what a study finds and writes. Tests of how it is run start real Ray.
+"""
 
 import threading
 from contextlib import contextmanager
@@ -10,17 +13,19 @@ from studies.engine.tracking import Mirror
 
 
 class InlineWorkers:
-    def __init__(self, session, device):
-        self.session, self.device, self.error, self.closing = session, device, None, False
+    def __init__(self, session, packed):
+        self.session, self.packed, self.error, self.closing = session, packed, None, False
         self.thread = threading.Thread(target=self.serve, daemon=True)
         self.thread.start()
 
     def serve(self):
-        pack, reports, lock = Pack(self.device), [], self.session.lock
+        pack, reports, lock, dispatcher = Pack("cpu"), [], self.session.lock, self.session.dispatcher
         try:
+            dispatcher.packing.open("inline", on_gpu=self.packed)
             while not self.closing:
                 with lock:
-                    orders = self.session.dispatcher.exchange("pack", "gpu" if self.device == "cuda" else None, reports)
+                    orders = dispatcher.receive("inline", reports)
+                    dispatcher.assign("inline", orders, gpus=int(self.packed))
                     pack.remove(orders.stop)
                     for assignment in orders.start:
                         pack.add(assignment)
@@ -39,12 +44,14 @@ class InlineWorkers:
 
 
 @contextmanager
-def inline(*, mlflow=False, device="cpu"):
+def inline(*, mlflow=False, packed=False):
+    """With `packed`, jobs are grouped as on a GPU."""
+
     def start(session):
-        workers = InlineWorkers(session, device)
+        workers = InlineWorkers(session, packed)
         session.running_ray.callback(workers.close)
         return workers
 
     follow = Mirror._follow if mlflow else lambda mirror: None
-    with mock.patch.object(Session, "_start_workers", start), mock.patch.object(Mirror, "_follow", follow):
+    with mock.patch.object(Session, "_start_tuner", start), mock.patch.object(Mirror, "_follow", follow):
         yield

@@ -116,5 +116,5 @@ def test_a_model_that_cannot_be_loaded_is_an_error_before_any_trial(tmp_path):
 def test_trials_share_a_gpu_under_ray(tmp_path, electra):
     flags = f"--task ad_progression --name s --gpus 1 --cpus 2 --trials 4 --epochs 2 --final-seeds 0 --plm {electra}"
     command = [sys.executable, ipdm_search.__file__, "--out", tmp_path, "--no-prune", *flags.split()]
-    assert "0.5 GPU" in subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert "1 GPU" in subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert [run.state for run in Record.in_file(tmp_path / "s/optuna.journal").runs] == ["complete"] * 4

@@ -168,7 +168,7 @@ def test_trials_share_a_gpu_under_ray_and_agree_with_the_cpu(tmp_path, way):
         ]
         done = command("--out", tmp_path / str(gpus), "--name", "s", "--gpus", gpus, "--cpus", 2, way, *flags)
         assert done.returncode == 0, done.stderr
-        assert ("0.5 GPU" in done.stdout) == bool(gpus)
+        assert ("1 GPU" in done.stdout) == bool(gpus)
         runs = Record.in_file(tmp_path / str(gpus) / "s/optuna.journal").runs
         scores[gpus] = {run.key: run.valid["loss"] for run in runs if run.kind == "trial"}
     assert scores[1] == pytest.approx(scores[0], rel=2e-3)

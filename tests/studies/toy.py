@@ -1,5 +1,7 @@
 """A one-second study of a logistic regression, for testing the engine. Run it as `python -m tests.studies.toy`."""
 
+import ctypes
+import os
 import time
 from dataclasses import dataclass, field
 
@@ -54,6 +56,10 @@ class Toy(TorchModel):
         time.sleep(settings["pause"])
         if settings["fault"] == "error":
             raise RuntimeError("the toy broke")
+        if (settings["fault"], epoch) == ("hang", 2):
+            ctypes.PyDLL(None).sleep(10**6)  # holding the interpreter's lock, as a stuck library may
+        if (settings["fault"], epoch) == ("crash", 4):
+            os._exit(1)
         torch.manual_seed(epoch_seed(self.setup.seed, epoch))
         self.network.train()
         loss = self.loss(self.setup.train)

@@ -6,6 +6,7 @@ Both go through the folder that WITNESS names. A file `hold PHASE EPOCH` there s
 import json
 import os
 import time
+import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,11 +23,24 @@ PHASES = {seed_for(0, "finalist", number): "finalist" for number in range(3)} | 
 )
 
 
+def whereabouts():
+    import ray
+    import torch
+
+    step = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "step")
+    return {
+        "tune_trial": step.f_locals["self"].trial_id,
+        "node": ray.get_runtime_context().get_node_id(),
+        "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "threads": torch.get_num_threads(),
+    }
+
+
 def witness(phase, epoch, job=""):
     folder = Path(os.environ["WITNESS"])
     seen = {"phase": phase, "epoch": epoch, "job": job, "pid": os.getpid(), "time": time.time()}
     with (folder / "epochs").open("a") as file:
-        file.write(json.dumps(seen | {"gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}) + "\n")
+        file.write(json.dumps(seen | (whereabouts() if job else {})) + "\n")
     while (folder / f"hold {phase} {epoch}").exists():
         time.sleep(0.02)
 

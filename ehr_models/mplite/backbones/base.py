@@ -22,6 +22,8 @@ class Backbone(nn.Module):
     # The backbone's own settings at their published values, "backbone_size" among them.
     defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 128}
     choices: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # for those of its settings that are names
+    # The memory that training and scoring take beside the weights, for each unit of backbone_size, at MIMIC's size.
+    bytes_per_unit: ClassVar[int] = 2_500_000
     width: int
     # What only training needs. `study` may set it, and it is never among the exported weights.
     scaffold: nn.Module

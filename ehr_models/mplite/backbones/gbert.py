@@ -54,6 +54,7 @@ class Ontology(nn.Module):
 class GBERT(Backbone):
     # The rate is G-BERT's own. At MPLite's 1e-2 every unit of the last ReLU dies within an epoch.
     defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 300, "backbone_dropout": 0.4, "lr": 5e-4}
+    bytes_per_unit = 6_000_000
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__(vocabulary, settings)

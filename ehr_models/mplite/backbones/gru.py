@@ -11,6 +11,8 @@ from ehr_models.protocol import Settings
 
 
 class GRU(Backbone):
+    bytes_per_unit = 500_000
+
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__(vocabulary, settings)
         self.width = settings["backbone_size"]

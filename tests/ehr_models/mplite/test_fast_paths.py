@@ -1,5 +1,10 @@
 """Each fast path against plain PyTorch."""
 
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +16,8 @@ from torch.testing import assert_close
 
 from ehr_models.adam import Adam
 from ehr_models.dropout import Dropout
+from ehr_models.errors import SlowPath
+from ehr_models.mplite import recurrence
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.batches import Batcher
 from ehr_models.mplite.fitting import cross_entropies
@@ -19,6 +26,7 @@ from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.pretraining import LabPretraining
 from ehr_models.mplite.recurrence import Recurrence
 from ehr_models.mplite.segments import Segments
+from ehr_models.protocol import Setup
 from ehr_models.ragged import Ragged, offsets_of
 from ehr_models.training import epoch_seed
 from tests.ehr_models.mplite import cohorts
@@ -238,3 +246,20 @@ def test_batches_hold_each_patient_once_and_whole(patients, fill):
             history = each_visit[batch.patients.offsets[place] : batch.patients.offsets[place + 1]]
             found.append((history, batch.answers_A[batch.answer_owners_A == place].tolist()))
     assert found == [patients[place] for place in order]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_where_the_kernels_do_not_compile_their_twin_trains(device, monkeypatch):
+    def fail(*arguments):
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    monkeypatch.setitem(
+        sys.modules, "ehr_models.mplite.recurrence_cuda", SimpleNamespace(Sweeps=SimpleNamespace(apply=fail))
+    )
+    monkeypatch.setattr(recurrence, "_kernel_problem", recurrence._kernel_problem.__wrapped__)
+    setup = replace(cohorts.setup(cohorts.histories(0)), device=device)
+    expected = float(MPLite(setup).train_epoch(0)["loss"])
+    monkeypatch.setattr(Setup, "captures", True)
+    with pytest.warns(SlowPath, match="do not compile: CalledProcessError"):
+        model = MPLite(setup)
+    assert float(model.train_epoch(0)["loss"]) == pytest.approx(expected, rel=1e-4)

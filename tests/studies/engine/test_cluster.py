@@ -131,8 +131,6 @@ def test_a_job_on_three_nodes_outlives_a_stop_and_a_lost_node(tmp_path):
 
         with cluster.submit(*study, environment={"RAY_AUTH_TOKEN": "wrong"}) as refused:
             assert "refused the token" in refused.ends_with(2)
-        with cluster.submit(*study, "--gpus", 2) as impossible:
-            assert "--gpus asks for 2, but 1 can be used" in impossible.ends_with(2)
 
         on_first.hold("trial", 2)
         with cluster.submit("--detach", *study) as detached:
@@ -141,7 +139,7 @@ def test_a_job_on_three_nodes_outlives_a_stop_and_a_lost_node(tmp_path):
             follower.until(lambda: on_first.seen("trial", 2) and checkpoints())
             with cluster.submit("--stop", job) as stopper:
                 assert "has stopped" in stopper.ends_with(0)
-            assert "2 workers (more as nodes join), each with 1 CPU and 0.5 GPU" in follower.ends_with(1)
+            assert "1 worker (more as nodes join), each with 1 CPU and 1 GPU" in follower.ends_with(1)
         enter(mock.patch.dict(os.environ, passwords))
         client = faults.mlflow_client(server.url)
         assert {run.info.status for run in faults.mlflow_runs(client, audit.folder)} == {"FINISHED", "KILLED"}
@@ -165,7 +163,7 @@ def test_a_job_on_three_nodes_outlives_a_stop_and_a_lost_node(tmp_path):
             output = submitted.ends_with(0)
         with cluster.submit("--", "status") as status:
             assert "study: finished" in status.ends_with(0)
-        assert "declares a GPU that PyTorch cannot use" in output
+        assert "in place of a GPU, because CUDA cannot start" in output
 
         # The lost node's trials went on from their checkpoints, to the scores of an undisturbed study.
         for one in lost:
@@ -175,7 +173,7 @@ def test_a_job_on_three_nodes_outlives_a_stop_and_a_lost_node(tmp_path):
             audit.check(6, server.url, record)
         assert not checkpoints()
 
-        # The two workers of a declared GPU trained several trials each, but no more than was asked.
+        # The worker of a declared GPU trained several trials at once, but no more than was asked.
         assert {one["gpu"] for one in (*on_first.seen(), *on_late.seen())} == {"0"}
         assert len(packed()) in (3, 4)
 

@@ -4,17 +4,18 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+from ehr_models.devices import cuda_problem
 from ehr_models.errors import InputError
 from studies.commands import status, submit
-from studies.engine import cluster, disk
+from studies.engine import needs
 from studies.engine.options import RAY_JOB, RunOptions
-from studies.engine.plan import show_plan
+from studies.engine.placement import Machine, on_cluster, on_machine
 from studies.engine.run import run_study
 from tests import servers
 from tests.studies import faults, toy
@@ -32,34 +33,55 @@ def _own_environment():
 
 
 @pytest.mark.parametrize(
-    ("options", "nodes", "startable", "trial_bytes", "expected"),
+    ("options", "nodes", "trial_bytes", "expected"),
     [
-        ({}, [HEAD, SMALL, LARGE], [], 0, "36 workers (more as nodes join), each with 1 CPU"),
-        ({"cpus": 6}, [HEAD, SMALL, LARGE], [], 0, "6 workers, each with 1 CPU"),
-        ({}, [SMALL, LARGE], [], 20 * GB, "3 workers (more as nodes join), each with 10 CPU"),
-        ({}, [SMALL] * 8, [], 5 * GB, "8 workers (more as nodes join), each with 4 CPU"),
-        ({}, [SMALL, WITH_GPUS], [], 0, "8 workers (more as nodes join), each with 1 CPU and 0.25 GPU"),
-        ({"gpus": 0}, [SMALL, WITH_GPUS], [], 0, "20 workers (more as nodes join), each with 1 CPU"),
-        ({}, [HEAD], [HEAD, WITH_GPUS], 0, "0 workers (more as nodes join), each with 1 CPU and 0.25 GPU"),
-        ({"gpus": 4}, [HEAD], [HEAD, *[WITH_GPUS] * 3], 0, "16 workers, each with 1 CPU and 0.25 GPU"),
+        ({}, [HEAD, SMALL, LARGE], 0, "36 workers (more as nodes join), each with 1 CPU"),
+        ({"cpus": 6}, [HEAD, SMALL, LARGE], 0, "6 workers, each with 1 CPU"),
+        ({}, [SMALL, LARGE], 20 * GB, "3 workers (more as nodes join), each with 10 CPU and 20.4 GB"),
+        ({}, [SMALL] * 8, 5 * GB, "8 workers (more as nodes join), each with 4 CPU and 5.4 GB"),
+        ({}, [SMALL, WITH_GPUS], 0, "2 workers (more as nodes join), each with 1 CPU and 1 GPU"),
+        ({"gpus": 0}, [SMALL, WITH_GPUS], 0, "20 workers (more as nodes join), each with 1 CPU"),
+        ({"gpus": 1}, [WITH_GPUS], 0, "1 worker, each with 1 CPU and 1 GPU"),
+        ({}, [HEAD], 5 * GB, "no node has room for a worker with 1 CPU, so"),
+        ({"gpus": 4}, [HEAD, SMALL], 0, "no node has room for a worker with 1 CPU and 1 GPU, so"),
+        ({}, [SMALL] * 8, 9 * GB, "no node has room for a worker with 1 CPU and 9.4 GB, so"),
     ],
 )
-def test_a_worker_fits_the_clusters_nodes(options, nodes, startable, trial_bytes, expected):
-    assert str(cluster.place_on_cluster(RunOptions(**options), nodes, startable, trial_bytes)) == expected
+def test_a_worker_fits_the_clusters_nodes(options, nodes, trial_bytes, expected):
+    assert str(on_cluster(RunOptions(**options), nodes, trial_bytes)).partition(" trials wait")[0] == expected
 
 
 @pytest.mark.parametrize(
-    ("options", "nodes", "startable", "trial_bytes", "message"),
+    ("machine", "trial_bytes", "expected"),
     [
-        ({}, [HEAD], [], 0, "No node .* offers a CPU"),
-        ({"gpus": 1}, [SMALL], [], 0, "--gpus asks for 1, but 0"),
-        ({"gpus": 7}, [HEAD], [WITH_GPUS] * 3, 0, "--gpus asks for 7, but 6"),
-        ({}, [SMALL] * 8, [], 9 * GB, "9.0 GB of memory, but the cluster's largest node offers 8.0 GB"),
+        (Machine(16, 0, 64 * GB), GB, "16 workers, each with 1 CPU"),
+        (Machine(16, 0, 8 * GB), GB, "4 workers, each with 4 CPU"),
+        (Machine(16, 4, 64 * GB), GB, "4 workers, each with 1 CPU and 1 GPU"),
     ],
 )
-def test_what_a_cluster_can_never_meet_is_refused(options, nodes, startable, trial_bytes, message):
-    with pytest.raises(InputError, match=message):
-        cluster.place_on_cluster(RunOptions(**options), nodes, startable, trial_bytes)
+def test_a_worker_fits_the_machine(machine, trial_bytes, expected):
+    assert str(on_machine(RunOptions(), machine, trial_bytes)) == expected
+
+
+def test_a_trial_larger_than_the_machine_is_refused():
+    with pytest.raises(InputError, match=r"9.0 GB of memory, but 8.0 GB can be used"):
+        on_machine(RunOptions(), Machine(16, 0, 8 * GB), 9 * GB)
+
+
+def test_a_card_older_than_pytorchs_kernels_is_not_used(monkeypatch):
+    cards = {
+        "init": lambda: None,
+        "device_count": lambda: 1,
+        "get_arch_list": lambda: ["sm_75", "sm_90a", "compute_120"],
+    }
+    for name, answer in cards.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    for capability, problem in (
+        ((7, 0), "This build of PyTorch has no kernels for a card of compute capability 7.0."),
+        ((8, 6), ""),
+    ):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda card, capability=capability: capability)
+        assert cuda_problem() == problem
 
 
 @pytest.mark.parametrize(
@@ -84,24 +106,15 @@ def test_an_impossible_request_is_refused_before_the_data_is_read(tmp_path, opti
 
 def test_slurms_memory_limits_the_workers():
     os.environ.update(SLURM_CPUS_PER_TASK="1", SLURM_MEM_PER_CPU="1000")
-    cpus, _, memory = cluster.local_resources()
-    assert (cpus, memory) == (1, 0.7 * (1000 << 20))
-
-
-def test_a_dry_run_shows_the_plan_and_starts_nothing(tmp_path, capsys):
-    options = toy.Options(out=tmp_path, trials=40, cpus=1, gpus=0, dry_run=True)
-    show_plan(options, lambda *arguments: replace(toy.study(*arguments), weight_bytes=GB))
-    shown = capsys.readouterr().out
-    for part in ("lr: 0.0001 to 0.3, on a log", "width: 4, 8", "40 trials of up to 9", "1 worker,", "8.0 GB of check"):
-        assert part in shown
-    assert not options.folder.exists()
+    machine = Machine.here(RunOptions())
+    assert (machine.cpus, machine.memory) == (1, 1000 << 20)
 
 
 def test_needs_on_one_disk_add_up(tmp_path):
     most = int(0.6 * shutil.disk_usage(tmp_path).free)
-    disk.require({tmp_path / "weights": most})
+    needs.require({tmp_path / "weights": most})
     with pytest.raises(InputError, match=r"needs about .* more on the disk"):
-        disk.require({tmp_path / "weights": most, tmp_path / "checkpoints": most})
+        needs.require({tmp_path / "weights": most, tmp_path / "checkpoints": most})
 
 
 def test_in_a_ray_job_results_go_to_the_home_folder(tmp_path):
@@ -159,8 +172,9 @@ def test_status_imports_nothing_heavy_and_names_what_is_there(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_fetched_model_loads_with_no_network(tmp_path):
-    model, cache = "sentence-transformers/all-MiniLM-L6-v2", {"HF_HUB_CACHE": str(tmp_path)}
+@pytest.mark.parametrize("model", ["sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_fetched_model_loads_with_no_network(tmp_path, model):
+    cache = {"HF_HUB_CACHE": str(tmp_path)}
     command = [sys.executable, "-m", "studies.cli", "fetch", model]
     fetched = subprocess.run(command, env=os.environ | cache, capture_output=True, text=True, cwd=servers.ROOT)
     if "could not be loaded" in fetched.stderr:

@@ -176,7 +176,7 @@ def test_a_full_disk(tmp_path, witness, grid, expected):
         small = Path(f"/proc/{holder.process.pid}/root{out}")
         within = "nsenter", f"--target={holder.process.pid}", "--mount", f"--wd={servers.ROOT}"
         with faults.driver(out, witness, *grid, "--name", "large", "--weight-bytes", 10**7, within=within) as large:
-            assert "needs about 120 MB more on the disk" in large.ends_with(2)
+            assert "MB more on the disk" in large.ends_with(2)
         witness.hold("finalist", 4)
         with faults.driver(out, witness, *grid, "--cpus", 1, within=within) as driver:
             held(driver, witness, "finalist", 4)

@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 import threading
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -15,9 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehr_models.errors import InputError
+from studies.commands import sync
 from studies.engine import folder as folders
 from studies.engine.checkpoints import Checkpoints
 from studies.engine.command import StudyFailed
+from studies.engine.finals import final_seeds
 from studies.engine.folder import Folder, write_json
 from studies.engine.jobs import Job
 from studies.engine.record import Record
@@ -126,6 +129,7 @@ def test_a_record_in_a_file_is_not_swapped_for_a_database(folder):
 def test_a_driver_on_another_machine_is_noticed_where_locks_stay_local(folder, monkeypatch):
     monkeypatch.setattr(folders, "HEARTBEAT_SECONDS", 0.125)
     status, sleep = {"state": "running", "host": f"not-{socket.gethostname()}", "time": 0}, folders.time.sleep
+    folder.write_manifest(folder.claim({}))
     write_json(folder.status, status)
     with folder.locked():  # its last word is old
         pass
@@ -138,14 +142,28 @@ def test_a_driver_on_another_machine_is_noticed_where_locks_stay_local(folder, m
         pass
 
 
-def test_an_interrupted_rerun_that_is_no_longer_needed_does_not_stay_running(folder):
-    run_toy(folder.path.parent, trials=1)
+@pytest.mark.slow
+def test_interrupted_seeds_that_are_no_longer_needed_are_cancelled_and_those_that_never_began_have_no_run(folder):
+    out, train_epoch = folder.path.parent, toy.Toy.train_epoch
+
+    def interrupted(model, epoch):
+        if (model.setup.seed, epoch) == (final_seeds(0, 3)[2], 4):
+            raise InputError("interrupted")
+        return train_epoch(model, epoch)
+
+    with mock.patch.object(toy.Toy, "train_epoch", interrupted), pytest.raises(InputError, match="interrupted"):
+        run_toy(out, trials=1, final_seeds=100)
     with Record.of(folder, folder.read_manifest()) as record:
-        run = record.begin(job("of a former leader"))
-    (folder.checkpoints / f"{run.id}.zip").touch()
-    run_toy(folder.path.parent, trials=2)
-    assert Record.in_file(folder.journal).by_key[run.key].state == "failed"
+        assert [run.state for run in record.runs if run.kind == "final"] == ["complete", "complete", "running"]
+        record.begin(job("as 0.2.0 stored a job that never began"))
+    (folder.checkpoints / f"{record.runs[-2].id}.zip").touch()
+
+    run_toy(out, trials=1, final_seeds=2)
+    assert [run.state for run in Record.in_file(folder.journal).runs].count("cancelled") == 2
     assert not list(folder.checkpoints.iterdir())
+    sync.sync(sync.Options(out=out))
+    statuses = Counter(run.info.status for run in faults.mlflow_runs(faults.mlflow_client(out), folder))
+    assert statuses == {"FINISHED": 6, "KILLED": 1}
 
 
 def test_only_unfinished_runs_keep_their_latest_checkpoint(folder, tmp_path):

@@ -1,9 +1,10 @@
+import warnings
 from dataclasses import replace
 
 import optuna
 import pytest
 
-from ehr_models.errors import InputError
+from ehr_models.errors import InputError, SlowPath
 from studies.engine.command import StudyFailed
 from studies.engine.folder import Folder
 from studies.engine.record import Record, leaders
@@ -138,3 +139,12 @@ def test_only_final_seeds_are_handed_the_test_split(search, monkeypatch):
     monkeypatch.setattr(Pack, "add", watch)
     search(final_seeds=2, prune=False, trials=3)
     assert handed == {("pretraining", False), ("trial", False), ("finalist", False), ("final", True)}
+
+
+def test_a_models_slow_path_is_mentioned_once(search, capsys):
+    def build(setup):
+        warnings.warn("The kernels do not compile.", SlowPath, stacklevel=1)
+        return toy.Toy(setup)
+
+    search(describe=lambda *given: replace(toy.study(*given), build=build), trials=3)
+    assert capsys.readouterr().out.count("The kernels do not compile.") == 1
