@@ -10,7 +10,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -m "not slow"
 
-# The tests that start Ray, servers or a browser, or train for longer.
+# The tests that start clusters, servers or a browser, or train for longer.
 test-slow: .venv/installed-dev
 	$(PYTEST) -m "slow and not exhaustive" --durations=10
 
