@@ -25,10 +25,10 @@ from typing import Any
 import torch
 import tyro
 
+from ehr_models.data.visits.samples import Histories
 from ehr_models.metrics import CodeTargets
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.model import MPLite
-from ehr_models.mplite.samples import Histories
 from ehr_models.mplite.settings import paper_settings
 from ehr_models.protocol import Settings, Setup
 from studies.engine.space import Space
@@ -62,7 +62,7 @@ def training_split(folder: Path | None) -> Histories:
 
 
 def allocator_settings() -> dict[str, str]:
-    from studies.engine.cluster import WORKER_ENVIRONMENT
+    from studies.engine.execution.cluster import WORKER_ENVIRONMENT
 
     return {key: value for key, value in WORKER_ENVIRONMENT.items() if key.startswith("MALLOC_")}
 

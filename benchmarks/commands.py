@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, full_size_mimic, measure
 from studies.cli import SUBCOMMANDS
-from studies.engine.record import Record
+from studies.engine.storage.record import Record
 
 REPEATS = 5
 

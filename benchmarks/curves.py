@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import full_size_mimic, measure, write_space
 from ehr_models.data.next_visit import load_next_visit
-from studies.engine.record import Record, Run
+from studies.engine.storage.record import Record, Run
 
 GRID: dict[str, object] = {
     "lr": [3e-4, 2e-3, 1e-2, 3e-2],

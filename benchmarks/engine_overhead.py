@@ -17,11 +17,11 @@ import tyro
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Dataset, Setup
 from studies.engine.options import SearchOptions
-from studies.engine.record import Run
-from studies.engine.search import Search
-from studies.engine.session import opened
+from studies.engine.session.session import opened
 from studies.engine.space import Range, Space
+from studies.engine.storage.record import Run
 from studies.engine.study import Study
+from studies.engine.tuning.search import Search
 
 
 class Nothing:
@@ -69,7 +69,7 @@ def main(trials: int = 2000, epochs: int = 20, sampler: Literal["tpe", "random"]
     with tempfile.TemporaryDirectory() as out:
         options = SearchOptions(out=Path(out), trials=trials, sampler=sampler, prune=False, gpus=0)
         with opened(options) as session:
-            session.begin({}, {})
+            session.begin({}, [])
             session.mirror.start()
             while not session.mirror.connected:  # importing MLflow is no cost of a trial
                 time.sleep(0.1)

@@ -19,8 +19,8 @@ import torch
 from torch.nn.functional import cross_entropy, softplus
 from transformers import ElectraForPreTraining
 
-from ehr_models.ipdm.gate import choose, imbalance
 from ehr_models.ipdm.model import IPDM
+from ehr_models.ipdm.network.gate import choose, imbalance
 from ehr_models.protocol import Setup
 from tests.ehr_models.ipdm.miniature import SMALL, records, save_model
 

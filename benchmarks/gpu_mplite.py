@@ -29,7 +29,7 @@ BASELINE_PROCESSES, BASELINE_EPOCHS = 8, 4
 
 
 def product_rate(data: Path, out: Path, task: str, trials: int, epochs: int, extra: list[str]) -> float:
-    from studies.engine.record import Record
+    from studies.engine.storage.record import Record
 
     name = f"{task}-{trials}"
     space = write_space(out / f"{name}.toml", SPACES[trials] | {"lr_decay": "exponential"})
@@ -81,8 +81,8 @@ def baseline_rates(cohort: Cohort) -> dict[tuple[str, int], float]:
 def main() -> None:
     # Not at the top, where each of the baseline's processes would import them too.
     from ehr_models.data.next_visit import load_next_visit
-    from studies.engine.folder import Folder
     from studies.engine.run import save_split
+    from studies.engine.storage.folder import Folder
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a MIMIC-III folder of plain CSV files; default: a synthetic one")

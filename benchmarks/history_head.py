@@ -17,17 +17,17 @@ import tyro
 
 from ehr_models.data.next_visit import load_next_visit
 from ehr_models.data.splits import shuffled
+from ehr_models.data.visits.samples import Histories, NextVisitData
 from ehr_models.metrics import ClassTargets, CodeTargets, Targets
 from ehr_models.mplite.baselines import History
 from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.pretraining import LabPretraining
-from ehr_models.mplite.samples import Histories, NextVisitData
 from ehr_models.mplite.settings import PRETRAINING, paper_settings
 from ehr_models.protocol import Setup
 from ehr_models.ragged import Ragged
 from ehr_models.storage import Arrays, cached
-from studies.engine.intervals import difference, estimates
-from studies.engine.jobs import merit
+from studies.engine.evaluation.intervals import difference, estimates
+from studies.engine.jobs import sort_key
 from studies.engine.report.content import Table
 from studies.engine.report.tables import as_markdown
 from studies.engine.space import Space
@@ -81,19 +81,19 @@ def contest(data: NextVisitData, options: Options) -> dict[str, list[np.ndarray]
             model, best = build(changes, seed), {}
             for epoch in range(options.epochs):
                 model.train_epoch(epoch)
-                score = merit({name: float(value) for name, value in model.score(valid).items()}, objective)
-                if not best or score > tuple(best["merit"]):
-                    best = {"merit": np.array(score), "epoch": np.array(epoch + 1), "test": model.predict(test)}
+                score = sort_key({name: float(value) for name, value in model.score(valid).items()}, objective)
+                if not best or score > tuple(best["sort_key"]):
+                    best = {"sort_key": np.array(score), "epoch": np.array(epoch + 1), "test": model.predict(test)}
                     best["likeliest"] = likeliest(model, test)[:, : best["test"].shape[1]]
             return best
 
         key = encoder_key | changes | {"data": data.fingerprint, "seed": seed, "epochs": options.epochs}
         best = cached(options.cache, "run", key, train)
-        print(f"{changes} seed {seed}: valid {best['merit'][0]:.4f} at epoch {best['epoch']}", file=sys.stderr)
+        print(f"{changes} seed {seed}: valid {best['sort_key'][0]:.4f} at epoch {best['epoch']}", file=sys.stderr)
         return best
 
     plain = [{"backbone": backbone, "lr": rate} for backbone in options.backbones for rate in options.rates]
-    best_plain = max(plain, key=lambda changes: tuple(run(changes, 0)["merit"]))
+    best_plain = max(plain, key=lambda changes: tuple(run(changes, 0)["sort_key"]))
     head = plain[0] | {"head": "history"}
     heads = [run(head, seed) for seed in range(options.seeds)]
     predictions = {

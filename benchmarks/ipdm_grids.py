@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.harness import measure, write_space
 from ehr_models.ipdm.settings import PAPER_RATES
-from ehr_models.precision import has_bf16
+from ehr_models.nn.precision import has_bf16
 from studies.ipdm_search import DEMO_PLM
 
 EIGHT_RATES = (5e-5, 1e-4, 2e-4, 3e-4, 4e-4, 5e-4, 7e-4, 1e-3)

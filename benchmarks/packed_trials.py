@@ -67,7 +67,7 @@ def study(options: SearchOptions, progress: Any) -> Study:
 
 
 def main(epochs: int = 300) -> None:
-    from studies.engine.record import Record
+    from studies.engine.storage.record import Record
     from tests.studies import clusters
 
     flags = "--trials", TRIALS, "--trials-per-gpu", TRIALS, "--epochs", epochs, "--sampler", "random", "--no-prune"

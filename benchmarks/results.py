@@ -23,11 +23,11 @@ from ehr_models.metrics import ClassTargets, CodeTargets, Targets
 from ehr_models.protocol import silent
 from ehr_models.ragged import Ragged
 from studies import mplite_search
-from studies.engine.folder import Folder
-from studies.engine.intervals import estimates
-from studies.engine.record import Record
+from studies.engine.evaluation.intervals import estimates
 from studies.engine.report.compose import write_report
 from studies.engine.report.evidence import Evidence
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record
 
 SEEDS = 5
 BRIEF = "--trials", 1, "--epochs", 1, "--finalists", 1, "--final-seeds", 1, "--gpus", 0

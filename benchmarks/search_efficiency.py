@@ -25,15 +25,15 @@ from benchmarks.harness import measure
 from ehr_models.mplite.settings import paper_settings
 from ehr_models.protocol import Dataset, Scores, Settings, Setup
 from ehr_models.training import Untrained
-from studies.engine.dispatch import Dispatcher
-from studies.engine.folder import Folder
-from studies.engine.jobs import Report
-from studies.engine.loop import Pack
+from studies.engine.execution.dispatch import Dispatcher
+from studies.engine.execution.loop import TrainerGroup
+from studies.engine.jobs import Update
 from studies.engine.options import SearchOptions
-from studies.engine.record import Record, Run
-from studies.engine.search import Search
 from studies.engine.space import Space
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record, Run
 from studies.engine.study import Study
+from studies.engine.tuning.search import Search
 
 WORKERS, TRIALS, SEARCH_SEEDS = 2, 30, 40
 NOISE = 2  # standard deviations over seeds
@@ -95,7 +95,9 @@ def ours(curves: Curves, seed: int, **flags: Any) -> Trace:
         folder.write_manifest(folder.claim({}))
         dispatcher, search = Dispatcher(record, folder, options), Search(study, options, record, folder)
         dispatcher.sources = [search]
-        packs: dict[str, tuple[Pack, list[Report]]] = {f"{n}": (Pack("cpu"), []) for n in range(WORKERS)}
+        packs: dict[str, tuple[TrainerGroup, list[Update]]] = {
+            f"{n}": (TrainerGroup("cpu"), []) for n in range(WORKERS)
+        }
         for name in packs:
             dispatcher.packing.open(name, on_gpu=False)
         while dispatcher.busy:

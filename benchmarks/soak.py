@@ -73,7 +73,7 @@ def soak(kills: int = 50, seed: int = 0, phases: Sequence[str] = tuple(WINDOWS))
                 driver.ends_with(0)
             audit.check(TRIALS)
             assert not exhaustive or faults.results(audit.record) == expected
-            assert not list(root.glob("ehr-ray-*")), "a killed driver's scratch folder was left"
+            assert not list(root.glob("ehr-*")), "a killed driver's scratch folder was left"
             studies += 1
             print(f"{done.total()} kills survived in {studies} studies: {dict(done)}", flush=True)
     return done

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ehr_models.adam import Adam
+from ehr_models.nn.adam import Adam
 from ehr_models.protocol import Scores, Settings, Setup
 from ehr_models.training import TorchModel, epoch_seed
 

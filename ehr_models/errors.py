@@ -9,7 +9,7 @@ class Diverged(Exception):
     """Training blew up. Raised inside an epoch, it ends the trial at once as diverged."""
 
 
-class Hopeless(Exception):
+class Pruned(Exception):
     """Training is going nowhere. Raised inside an epoch, it ends the trial at once as pruned."""
 
 

@@ -1,7 +1,7 @@
 """Answers, and how predictions are scored against them.
 
 Every metric takes sample weights for R resamples at once, so that one piece of code serves a plain score and its
-bootstrap. An undefined metric is NaN.
+bootstrap, where scikit-learn's would take 400 calls. An undefined metric is NaN.
 
 Shapes: R resamples, N samples, P patients, C classes or codes, K ranks or thresholds.
 """
@@ -20,6 +20,14 @@ RECALL_DEPTHS = (10, 20)
 Totals = Callable[[np.ndarray, int], np.ndarray]
 
 
+ERRORS = ("loss", "rmse", "mae")  # lower is better, and they have the target's unit
+
+
+def sign(metric: str) -> int:
+    """A score times this is better when higher."""
+    return -1 if metric in ERRORS else 1
+
+
 class Targets(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
@@ -27,7 +35,10 @@ class Targets(ABC):
     @property
     @abstractmethod
     def metrics(self) -> tuple[str, ...]:
-        """The names of the scores. Higher is better for each, and the first is the usual objective."""
+        """The names of the scores. The first is the usual objective."""
+
+    def take(self, rows: np.ndarray) -> "Targets":
+        raise NotImplementedError
 
     def limits(self, metric: str) -> tuple[float, float]:
         return 0, 1
@@ -64,6 +75,13 @@ class ClassTargets(Targets):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "ClassTargets":
+        return ClassTargets(self.labels[rows], self.classes)
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.labels
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -116,6 +134,9 @@ class CodeTargets(Targets):
     def __len__(self) -> int:
         return len(self.codes)
 
+    def take(self, rows: np.ndarray) -> "CodeTargets":
+        return CodeTargets(self.codes.take(rows))
+
     @property
     def metrics(self) -> tuple[str, ...]:
         return "weighted_f1", *(f"recall_at_{k}{form}" for form in ("", "_capped") for k in RECALL_DEPTHS)
@@ -152,6 +173,40 @@ class CodeTargets(Targets):
                 recall_N = hit_NK[:, :k].sum(1) / np.maximum(possible_N, 1)
                 scores[f"recall_at_{k}{form}"] = _ratio(weights_RN @ recall_N, weights_RN @ (n_true_N > 0))
         return {name: scores[name] for name in self.metrics}
+
+
+@dataclass(frozen=True, eq=False)
+class NumberTargets(Targets):
+    """One number per sample. Predictions are numbers too, N of them.
+
+    >>> NumberTargets(np.array([1.0, 2.0, 6.0])).scores(np.array([1.0, 5.0, 6.0]))["mae"]
+    1.0
+    """
+
+    values: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: np.ndarray) -> "NumberTargets":
+        return NumberTargets(self.values[rows])
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return "rmse", "mae", "r2"
+
+    def limits(self, metric: str) -> tuple[float, float]:
+        return (-np.inf, 1) if metric == "r2" else (0, np.inf)
+
+    def resampled_scores(self, predictions: np.ndarray, weights_RN: np.ndarray) -> dict[str, np.ndarray]:
+        shares_RN = weights_RN / weights_RN.sum(1, keepdims=True)
+        errors_N, centred_N = predictions - self.values, self.values - self.values.mean()
+        squared_R, variance_R = shares_RN @ errors_N**2, shares_RN @ centred_N**2 - (shares_RN @ centred_N) ** 2
+        return {
+            "rmse": np.sqrt(squared_R),
+            "mae": shares_RN @ np.abs(errors_N),
+            "r2": 1 - _ratio(squared_R, variance_R),
+        }
 
 
 def _ranking_scores(truth_N: np.ndarray, risk_N: np.ndarray, totals: Totals) -> dict[str, np.ndarray]:

@@ -63,7 +63,7 @@ class Setup(Generic[SplitT]):
     device: str = "cpu"
     fast_gpu: bool = False  # on a GPU: capture steps as CUDA graphs, with our own kernels and lower precision
     fast_cpu: bool = False  # on a CPU: take short cuts that change the rounding, such as products in bfloat16
-    prunable: bool = False  # whether the model may give up by raising `Hopeless`
+    prunable: bool = False  # whether the model may give up by raising `Pruned`
     pretrained: Mapping[str, Tensor] | None = None  # the weights of the shared stage that these settings need
 
     @property

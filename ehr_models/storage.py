@@ -39,11 +39,11 @@ def partial_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` once it is complete."""
+    """Open a file that takes the place of `path` once it is complete. Only its owner can read it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_name(path)
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file
         partial.replace(path)
     finally:

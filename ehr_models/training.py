@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ehr_models.adam import Adam
+from ehr_models.nn.adam import Adam
 from ehr_models.protocol import Scores, Split
 
 

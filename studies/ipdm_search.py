@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from studies.engine.command import launch
-from studies.engine.folder import Folder
 from studies.engine.space import Range, Space
-from studies.ipdm_data import RecordOptions, load_records
+from studies.engine.storage.folder import Folder
+from studies.ipdm.data import DEMO_PLM, RecordOptions, load_records
 
 if TYPE_CHECKING:
     from ehr_models.protocol import Progress
     from studies.engine.study import Study
 
-DEMO_PLM = "google/bert_uncased_L-2_H-128_A-2"
 SPACE = {
     "lr": [float(f"{digit}e-{power}") for power in range(7, 0, -1) for digit in (1, 5)],  # the paper's 14
     "template": ["all"],
@@ -47,14 +46,14 @@ class Options(RecordOptions):
 
 def study(options: Options, progress: Progress) -> Study:
     # Imported here so that --help need not wait for PyTorch.
-    from ehr_models.ipdm.baselines import BASELINES
     from ehr_models.ipdm.model import IPDM
+    from ehr_models.ipdm.rivals.baselines import BASELINES
     from ehr_models.ipdm.settings import DEFAULTS, check_settings
     from ehr_models.ipdm.templates import templates
     from studies.engine.study import Baseline, Study
-    from studies.ipdm_outlook import look_ahead
-    from studies.ipdm_views import VIEWS
-    from studies.serving.ipdm import export_ipdm
+    from studies.ipdm.costs import estimate_costs
+    from studies.ipdm.export import export_ipdm
+    from studies.ipdm.views import VIEWS
 
     task = options.chosen_task
     defaults = DEFAULTS | {"template": templates(task)[0]} | ({} if options.data else {"plm": DEMO_PLM})
@@ -65,14 +64,17 @@ def study(options: Options, progress: Progress) -> Study:
     space.check(check_settings)
     data = load_records(options, progress)
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
-    outlook = look_ahead(space, data, options, options.epochs or epochs)
+    costs = estimate_costs(space, data, options, options.epochs or epochs)
     opening = {key: defaults[key] for key in ("template", "hard_cap", "soft_weight")}
     first = [
         opening | {"lr": lr, "wording": wording}
-        for wording, rates in LIKELY_RATES[outlook.size].items()
+        for wording, rates in LIKELY_RATES[costs.size].items()
         for lr in rates
-        if wording in space.choices("wording")
+        if wording in space.choices("wording") and not options.space
     ]
+    if options.sampler == "grid" and options.prune:  # a trial can fall behind only those that came before it
+        likeliest = LIKELY_RATES[costs.size]["levels"][0]
+        first = sorted(space.grid() or [], key=lambda point: abs(math.log(space.settings(point)["lr"] / likeliest)))
     return Study(
         model="IPDM",
         build=IPDM,
@@ -81,17 +83,17 @@ def study(options: Options, progress: Progress) -> Study:
         trials=trials,
         epochs=epochs,
         final_seeds=final_seeds,
-        first=[] if options.space else first,
-        doubt=lambda settings: abs(math.log(settings["lr"] / LIKELY_RATES[outlook.size]["levels"][0])),
-        notes=outlook.notes,
-        forecast=outlook.forecast,
-        weight_bytes=outlook.weight_bytes,
-        trial_bytes=outlook.trial_bytes,
-        export_bytes=outlook.export_bytes,
+        first=first,
+        notes=costs.notes,
+        forecast=costs.forecast,
+        weight_bytes=costs.weight_bytes,
+        trial_bytes=costs.trial_bytes,
+        export_bytes=costs.export_bytes,
         baselines={
             "one_expert": Baseline(changes={"experts": 1, "top_k": 1}),  # the language model without the gate
             **{name: Baseline(build, epochs=1, seeded=name != "majority") for name, build in BASELINES.items()},
         },
+        defaults_from="paper",
         views=VIEWS,
         export=partial(export_ipdm, data, options),
         facts={"task": task},

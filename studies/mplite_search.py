@@ -8,8 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from studies.engine.command import launch
+from studies.engine.options import MOST_RUNS, limited
 from studies.engine.space import Range, Space
-from studies.mplite_data import CohortOptions, load_cohort
+from studies.mplite.data import CohortOptions, load_cohort
 
 if TYPE_CHECKING:
     from ehr_models.mplite.backbones import Backbone
@@ -34,7 +35,7 @@ class Options(CohortOptions):
     """The model of the visit history (default gru), or several to search among."""
     head: Literal["plain", "history"] | None = None
     """plain (default): the paper's. history: start from the patient's own past codes, and learn what the rest adds."""
-    pretrain_epochs: int | None = None
+    pretrain_epochs: int | None = limited(None, 1, MOST_RUNS)
     """Epochs of lab pretraining. Default: 100, as in the paper."""
 
     @property
@@ -55,10 +56,10 @@ def study(
     from ehr_models.mplite.model import MPLite
     from ehr_models.mplite.settings import check_settings, paper_settings
     from studies.engine.study import Baseline, Study
-    from studies.mplite_outlook import footprint, largest_settings
-    from studies.mplite_parts import NO_LABS, code_facts, lab_pretraining, without_labs
-    from studies.mplite_views import VIEWS
-    from studies.serving.mplite import export_mplite
+    from studies.mplite.costs import footprint, largest_settings
+    from studies.mplite.export import export_mplite
+    from studies.mplite.parts import NO_LABS, code_facts, lab_pretraining, without_labs
+    from studies.mplite.views import VIEWS
 
     known = {**BACKBONES, **backbones}
     chosen = options.backbone or tuple(backbones) or None
@@ -86,6 +87,7 @@ def study(
             "history": Baseline(History, epochs=1, seeded=False),
             "frequency": Baseline(Frequency, epochs=1, seeded=False),
         },
+        defaults_from="paper",
         views=VIEWS,
         export=partial(export_mplite, data, options.protocol),
         facts={

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ehr_models.errors import InputError
 from studies.engine.command import command
-from studies.engine.options import RunOptions
+from studies.engine.options import MOST_RUNS, MOST_SEEDS, RunOptions, limited
+from studies.mplite_search import SPACE
 
 if TYPE_CHECKING:
     from ehr_models.protocol import Progress
     from studies.engine.study import Study
 
 ARMS, CONTROLS = ("none", "pretrained"), ("raw", "random")  # values of the setting lab_input
+# Only what every arm has, so that equal trials are an equal chance. Sizes stay as published.
+TUNED = {key: SPACE[key] for key in ("dropout", "lr", "final_lr", "lr_decay")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,11 +33,11 @@ class Options(RunOptions):
     """Default: all ten."""
     head: tuple[Literal["plain", "history"], ...] = ("plain",)
     """plain is the paper's; history starts from the patient's own past codes. Each gets its own table."""
-    seeds: int | None = None
+    seeds: int | None = limited(None, 1, MOST_SEEDS)
     """Runs a cell. Default: 10, or 3 on the demo."""
-    pretrain_epochs: int | None = None
+    pretrain_epochs: int | None = limited(None, 1, MOST_RUNS)
     """Epochs of lab pretraining. Default: as --epochs, which is 100, or 12 on the demo."""
-    tune: int | None = None
+    tune: int | None = limited(None, 1, MOST_RUNS)
     """First tune every cell on validation, with so many trials each. Default: the paper's settings."""
     controls: bool = False
     """Add raw labs and a random frozen encoder, which tell pretraining from merely having labs."""
@@ -55,44 +58,34 @@ def run_table(options: Options) -> dict[str, Any]:
     """Run or resume the table, and return its summary."""
     # Imported here so that --help need not wait for PyTorch.
     from ehr_models.mplite.backbones import BACKBONES
-    from studies.engine.session import opened
-    from studies.table_parts import cells, report
+    from studies.engine.evaluation.arms import evaluate, tune
+    from studies.engine.session.identity import identity_of
+    from studies.engine.session.session import opened
+    from studies.mplite.table import report
+    from studies.mplite.table.cells import BASELINES, Cell, Row, needs
 
     backbones, arms = options.backbone or tuple(BACKBONES), ARMS + CONTROLS * options.controls
-    models = [cells.Model(*choice) for choice in dict.fromkeys(product(options.head, backbones, arms))]
-    settings = {model: model.paper_settings() for model in models}
+    rows = [Row(*choice) for choice in dict.fromkeys(product(options.head, backbones, arms))]
+    for row in rows:
+        row.paper_settings()  # refuses an unknown backbone before the data is read
     epochs = options.epochs or (100 if options.data else 12)
     seeds = options.seeds or (10 if options.data else 3)
     # Each run is keyed by its data and settings, so the subset, the seeds and the tuning may change under one name.
-    identity = {
-        "model": "MPLite's table",
-        "protocol": options.protocol,
-        "split_seed": options.split_seed,
-        "seed": options.seed,
-        "epochs": epochs,
-        "pretrain_epochs": options.pretrain_epochs or epochs,
-    }
+    identity = identity_of("MPLite's table", options, epochs=epochs, pretrain_epochs=options.pretrain_epochs or epochs)
     with opened(options) as session:
         studies = read_studies(options, identity, session.display.progress)
-        synthetic = any(study.data.synthetic for study in studies.values())
+        cells = [Cell.of(*place, study, row, TUNED) for place, study in studies.items() for row in rows]
+        session.begin(identity, [study.data for study in studies.values()], needs(cells, seeds, options.tune or 0))
         sources = ", ".join(dict.fromkeys(source for source, _ in studies))
-        table = [
-            cells.Cell(source, task, study, model, settings[model])
-            for (source, task), study in studies.items()
-            for model in models
-        ]
-        needs = cells.needs(table, seeds, options.tune or 0)
-        session.begin(identity, {"data": sources, "synthetic": str(synthetic).lower()}, needs)
-        session.display.say(f"MPLite's table on {sources}: {len(table)} cells; seeds: {seeds}; epochs: {epochs}.")
+        session.display.say(f"MPLite's table on {sources}: {len(cells)} cells; seeds: {seeds}; epochs: {epochs}.")
 
         if options.tune:
-            table = cells.tuned(session, table, options.tune)
+            cells = tune(session, cells, options.tune, "--tune")
         session.note_test_look(f"{options.tune or 0} trials a cell")
-        table += [cell for (source, task), study in studies.items() for cell in cells.baselines(source, task, study)]
-        results = cells.score_on_test(session, table, seeds)
-
-        facts = identity | {"seeds": seeds, "tune": options.tune, "synthetic": synthetic}
-        summary = report.write(session, results, facts)
+        cells += [Cell.of(*place, study, row) for place, study in studies.items() for row in BASELINES]
+        results = evaluate(session, "Cells", cells, seeds)
+        session.release_workers()
+        summary = report.write(session, results, identity | {"seeds": seeds, "tune": options.tune})
     report.show(session, summary)
     return summary
 
@@ -104,7 +97,7 @@ def read_studies(options: Options, identity: dict[str, Any], progress: Progress)
     from ehr_models.mplite.model import MPLite
     from studies.engine.space import Space
     from studies.engine.study import Study
-    from studies.mplite_parts import lab_pretraining
+    from studies.mplite.parts import lab_pretraining
 
     studies: dict[tuple[str, str], Study] = {}
     folders = dict.fromkeys(folder.resolve() for folder in options.data or [demo_folder(options.cache)])

@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ehr_models.data.headers import column_key
-from ehr_models.data.records import Records
+from ehr_models.data.files.headers import column_key
 from ehr_models.data.splits import TEST, TRAIN
-from ehr_models.data.table_columns import Table
-from ehr_models.data.table_file import read_table
-from ehr_models.data.table_records import SYNTHETIC_COLUMN, Samples, groups_of
+from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.reading import read_table
+from ehr_models.data.tabular.records import Records
+from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples, groups_of
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Dataset
@@ -108,7 +108,7 @@ _PAPER_RULE = (
 )
 
 
-def labelled_visits(table: Table, task: str, *, paper: bool) -> pd.Series:
+def labelled_visits(table: TextTable, task: str, *, paper: bool) -> pd.Series:
     """The rows that a model of `task` can score, each with its label, or NaN where the file does not settle it."""
     visits = _visits(table).drop_duplicates(["rid", "code"])
     if task == "ad_diagnosis":
@@ -141,7 +141,7 @@ def find_adni(path: Path) -> Path:
     return found[0]
 
 
-def _visits(table: Table) -> pd.DataFrame:
+def _visits(table: TextTable) -> pd.DataFrame:
     """Each row's subject, visit code, month and state, in an order that does not depend on the file's."""
     if absent := [name for name in ("RID", "VISCODE", "DX") if not table.has(name)]:
         raise InputError(f"{table.file} has no {absent[0]} column. Give ADNIMERGE.csv, or use the task `table`.")
@@ -161,20 +161,20 @@ def _visits(table: Table) -> pd.DataFrame:
     )
 
 
-def adni_column(table: Table, name: str) -> pd.Series:
+def adni_column(table: TextTable, name: str) -> pd.Series:
     if column_key(name).removesuffix("_bl") in CATEGORIES:
         return table.categories(name).pipe(lambda text: text.mask(text.str.lower().isin(("unknown", "-1", "-4"))))
     numbers = table.numbers(name, censored=True)
     return numbers if column_key(name).startswith(SIGNED) else numbers.mask(numbers.isin(MISSING_CODES))
 
 
-def _age_at_visit(table: Table) -> pd.Series | None:
+def _age_at_visit(table: TextTable) -> pd.Series | None:
     if not table.has("AGE"):
         return None
     return adni_column(table, "AGE") + (table.numbers("Years_bl").fillna(0) if table.has("Years_bl") else 0)
 
 
-def _feature_set(features: str, table: Table) -> tuple[dict[str, str], list[str]]:
+def _feature_set(features: str, table: TextTable) -> tuple[dict[str, str], list[str]]:
     """The set's columns with their descriptions, and what to say of the choice."""
     packaged = chosen = tomllib.loads(FEATURE_SETS.read_text("utf-8"))
     name, notes = features.lower(), []

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ehr_models.data.table_records import SYNTHETIC_COLUMN
+from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN
 from ehr_models.storage import replacing
 
 DEMO_SUBJECTS = 300

@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from ehr_models.data.files.mimic import find_download
 from ehr_models.data.groups import age_bands
-from ehr_models.data.icu_windows import ADULT_AGE, HOUR, VITALS, WINDOW, read_windows
-from ehr_models.data.mimic import find_download
-from ehr_models.data.records import Records
 from ehr_models.data.splits import TEST, TRAIN, UNUSED, VALID, read_split_file, split_patients
-from ehr_models.data.table_records import Samples, shares_for
+from ehr_models.data.tabular.icu_windows import ADULT_AGE, HOUR, VITALS, WINDOW, read_windows
+from ehr_models.data.tabular.records import Records
+from ehr_models.data.tabular.samples import Samples, shares_for
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Dataset, Progress, silent

@@ -7,8 +7,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import csv
 
-from ehr_models.data.icu_windows import HOUR
-from ehr_models.data.mimic import SYNTHETIC_MARKER
+from ehr_models.data.files.mimic import SYNTHETIC_MARKER
+from ehr_models.data.tabular.icu_windows import HOUR
 from ehr_models.storage import replacing
 
 DEMO_STAYS, DEMO_HOURS = 300, 16

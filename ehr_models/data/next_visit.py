@@ -6,18 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from ehr_models.data import icd
-from ehr_models.data.code_systems import HEART_FAILURE, ICD9, ICD10, OTHER
-from ehr_models.data.histories import (
-    Outcome,
-    fingerprint_of,
-    inputs_and_target,
-    make_histories,
-    make_pool,
-    numbers_in,
-)
-from ehr_models.data.meds import read_meds_splits
-from ehr_models.data.sources import Source, read_source
+from ehr_models.data.codes import icd
+from ehr_models.data.codes.systems import HEART_FAILURE, ICD9, ICD10, OTHER
 from ehr_models.data.splits import (
     FEWEST_PATIENTS,
     SPLITS,
@@ -28,10 +18,20 @@ from ehr_models.data.splits import (
     shuffled,
     split_patients,
 )
-from ehr_models.data.timelines import Protocol, Timelines
+from ehr_models.data.visits.histories import (
+    Outcome,
+    fingerprint_of,
+    inputs_and_target,
+    make_histories,
+    make_pool,
+    numbers_in,
+)
+from ehr_models.data.visits.meds import read_meds_splits
+from ehr_models.data.visits.samples import NextVisitData, Vocabulary
+from ehr_models.data.visits.sources import Source, read_source
+from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
-from ehr_models.mplite.samples import NextVisitData, Vocabulary
 from ehr_models.protocol import Progress, silent
 from ehr_models.ragged import Ragged
 from ehr_models.storage import digest

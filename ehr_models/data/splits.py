@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ehr_models.data.headers import identifier
-from ehr_models.data.scan import open_text, read_header
-from ehr_models.data.scan_errors import explained
+from ehr_models.data.files.headers import identifier
+from ehr_models.data.files.scan import open_text, read_header
+from ehr_models.data.files.scan_errors import explained
 from ehr_models.errors import InputError
 
 SPLITS = ("train", "valid", "test")

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from ehr_models.data.icd import HEART_FAILURE, icd9_codes
-from ehr_models.data.mimic import SYNTHETIC_MARKER
+from ehr_models.data.codes.icd import HEART_FAILURE, icd9_codes
+from ehr_models.data.files.mimic import SYNTHETIC_MARKER
 from ehr_models.errors import InputError
 from ehr_models.ragged import offsets_of
 from ehr_models.storage import digest, replacing

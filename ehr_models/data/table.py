@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ehr_models.data.headers import column_key, fold
-from ehr_models.data.records import Records
-from ehr_models.data.table_columns import Table
-from ehr_models.data.table_file import read_table
-from ehr_models.data.table_identifiers import may_be_repeated_subjects, names_people, why_identifying, words
-from ehr_models.data.table_records import SYNTHETIC_COLUMN, Samples, groups_of
+from ehr_models.data.files.headers import column_key, fold
+from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.identifiers import may_be_repeated_subjects, names_people, why_identifying, words
+from ehr_models.data.tabular.reading import read_table
+from ehr_models.data.tabular.records import Records
+from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples, groups_of
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Dataset
@@ -78,7 +78,7 @@ def load_table(
     )
 
 
-def _subjects(table: Table, subject: str | None) -> np.ndarray:
+def _subjects(table: TextTable, subject: str | None) -> np.ndarray:
     if not subject:
         return np.arange(1, len(table.cells) + 1)
     names = table.categories(subject)
@@ -93,7 +93,9 @@ def _subjects(table: Table, subject: str | None) -> np.ndarray:
     return names.str.replace(r"^0+(\d+)$", r"\1", regex=True).to_numpy(str)
 
 
-def _targets(table: Table, label: str, positive: str | None, patients: np.ndarray) -> tuple[ClassTargets, list[str]]:
+def _targets(
+    table: TextTable, label: str, positive: str | None, patients: np.ndarray
+) -> tuple[ClassTargets, list[str]]:
     answers = table.categories(label)
     sizes = answers.value_counts()
     if not 2 <= len(sizes) <= MAX_CLASSES:
@@ -125,7 +127,7 @@ def _class_named(positive: str, classes: list[str], label: str) -> str:
     raise InputError(f"--positive {positive!r} is not a value of {label!r}. Give {classes[0]!r} or {classes[1]!r}.")
 
 
-def _check_subjects(table: Table, subject: str | None, patients: np.ndarray, suspects: list[str]) -> list[str]:
+def _check_subjects(table: TextTable, subject: str | None, patients: np.ndarray, suspects: list[str]) -> list[str]:
     if subject:
         return [
             f"The split is by {subject!r}, so rows with the same {name!r} can be in different splits."
@@ -142,7 +144,7 @@ def _check_subjects(table: Table, subject: str | None, patients: np.ndarray, sus
     return ["No subject column was given, so each row counts as a different person."]
 
 
-def _descriptions(path: Path, table: Table) -> tuple[dict[str, str], list[str]]:
+def _descriptions(path: Path, table: TextTable) -> tuple[dict[str, str], list[str]]:
     listed = read_table(path, having="description")
     if not (listed.has("column") and listed.has("description")):
         raise InputError(f"{path.name} must be a table with the header `column,description`. Add that line.")
@@ -152,7 +154,7 @@ def _descriptions(path: Path, table: Table) -> tuple[dict[str, str], list[str]]:
     return {table.find(name): description for name, description in pairs if table.has(name)}, notes
 
 
-def _sex(table: Table) -> pd.Series | None:
+def _sex(table: TextTable) -> pd.Series | None:
     for name in filter(table.has, ("sex", "gender", "ptgender")):
         return table.categories(name)
     for name, other in (("male", "female"), ("female", "male")):
@@ -162,7 +164,7 @@ def _sex(table: Table) -> pd.Series | None:
     return None
 
 
-def _age(table: Table) -> pd.Series | None:
+def _age(table: TextTable) -> pd.Series | None:
     for name in filter(table.has, ("age", "age_years", "anchor_age")):
         try:
             return table.numbers(name, censored=True)

@@ -8,17 +8,17 @@ import math
 import numpy as np
 import torch
 
-from ehr_models.adam import Adam
-from ehr_models.data.records import Records
+from ehr_models.data.tabular.encoding import numeric
+from ehr_models.data.tabular.records import Records
 from ehr_models.errors import Diverged
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from ehr_models.ipdm.columns import numeric
-from ehr_models.ipdm.gate import choose
-from ehr_models.ipdm.mixture import Mixture, collate, round_up
+from ehr_models.ipdm.language_model import load_language_model
+from ehr_models.ipdm.network.gate import choose
+from ehr_models.ipdm.network.mixture import Mixture, collate, round_up
 from ehr_models.ipdm.predictor import Description, Predictor
 from ehr_models.ipdm.rates import CHECK_EVERY, Overwriting, rates, refuse_too_low
 from ehr_models.ipdm.scoring import class_shares, scores_and_loss
 from ehr_models.ipdm.step import Step, Stepper
+from ehr_models.nn.adam import Adam
 from ehr_models.protocol import Scores, Setup
 from ehr_models.training import TorchModel, epoch_seed
 
@@ -44,7 +44,7 @@ class IPDM(Predictor, TorchModel):
             decays=lambda weight: weight.ndim > 1 and id(weight) not in shifts,
         )
         step = Step(self.network, self.optimizer, self.config.soft_weight, self.device, setup.fast)
-        capturable = setup.captures and load_checkpoint(self.config.plm, self.config.head).bert_layout
+        capturable = setup.captures and load_language_model(self.config.plm, self.config.head).bert_layout
         self.stepper = Stepper(step, self.prompts, self.config.batch_size, capturable)
         self._start_at_prior()
 

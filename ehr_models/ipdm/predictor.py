@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ehr_models.data.records import Feature, Records
+from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
+from ehr_models.data.tabular.records import Feature, Records
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from ehr_models.ipdm.columns import Column, fit_columns, numeric
-from ehr_models.ipdm.gate import choose
-from ehr_models.ipdm.mixture import Batch, Mixture, collate
+from ehr_models.ipdm.language_model import load_language_model
+from ehr_models.ipdm.network.gate import choose
+from ehr_models.ipdm.network.mixture import Batch, Mixture, collate
 from ehr_models.ipdm.prompts import Frame, Prompts, tokenise
 from ehr_models.ipdm.settings import Config, check_settings
 from ehr_models.protocol import Settings
@@ -34,7 +34,7 @@ class Description:
     @classmethod
     def fit(cls, settings: Settings, train: Records) -> "Description":
         config = check_settings(settings)
-        config = replace(config, head=load_checkpoint(config.plm, config.head).head)
+        config = replace(config, head=load_language_model(config.plm, config.head).head)
         description = cls(config, train.targets.classes, fit_columns(train))
         return replace(description, vocabulary=tuple(description.prompts(train).vocabulary()))
 
@@ -56,7 +56,7 @@ class Description:
     def prompts(self, records: Records) -> Prompts:
         if records.features != self.features:
             raise InputError("These records' features differ from the model's. Read them with the model's features.")
-        checkpoint = load_checkpoint(self.config.plm, self.config.head)
+        checkpoint = load_language_model(self.config.plm, self.config.head)
         clauses = tokenise(records, self.columns, self.config.wording, checkpoint.tokenizer)
         return Prompts(clauses, Frame.of(checkpoint, self.config.template, self.classes))
 
@@ -65,7 +65,7 @@ class Predictor:
     def __init__(self, description: Description, device: str = "cpu", seed: int = 0) -> None:
         self.description, self.device = description, torch.device(device)
         config, columns = description.config, description.columns
-        checkpoint = load_checkpoint(config.plm, config.head)
+        checkpoint = load_language_model(config.plm, config.head)
         frame = Frame.of(checkpoint, config.template, description.classes)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ehr_models.data.records import Records
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from ehr_models.ipdm.mixture import Batch
+from ehr_models.data.tabular.records import Records
+from ehr_models.ipdm.language_model import load_language_model
+from ehr_models.ipdm.network.mixture import Batch
 from ehr_models.ipdm.predictor import Predictor
 from ehr_models.ipdm.prompts import Prompts, encode
 from ehr_models.metrics import Targets
@@ -34,7 +34,7 @@ def embeddings(model: Predictor, split: Records) -> dict[str, np.ndarray]:
 def guesses(descriptions: Sequence[str], model: Predictor, split: Records) -> dict[str, np.ndarray]:
     """For each description, h_CLS . h_mask when ", DESCRIPTION is [MASK]" follows the record."""
     config, known = model.description.config, model.description.prompts(split)
-    tokenizer = load_checkpoint(config.plm, config.head).tokenizer
+    tokenizer = load_language_model(config.plm, config.head).tokenizer
 
     def guess(batch: Batch) -> Tensor:
         start_and_mask = torch.nn.functional.pad(batch.read_RQ, (1, 0))
@@ -49,7 +49,7 @@ def guesses(descriptions: Sequence[str], model: Predictor, split: Records) -> di
 
 
 @dataclass(frozen=True, eq=False)
-class NumberTargets(Targets):
+class GuessTargets(Targets):
     """A feature's true values. A prediction is a row of two guesses: the sample's own, and another sample's.
 
     With n(x) = (x - min x + 1e-5) / (max x - min x), the paper's distance is sum n(guess) log(n(guess) / n(truth)).

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ehr_models.data.records import Records
+from ehr_models.data.tabular.encoding import LEVELS, Column
+from ehr_models.data.tabular.records import Records
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import Checkpoint
-from ehr_models.ipdm.columns import LEVELS, Column
+from ehr_models.ipdm.language_model import LanguageModel
 from ehr_models.ipdm.templates import SLOT
 from ehr_models.ragged import Ragged
 
@@ -67,7 +67,7 @@ class Frame:
     max_length: int
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, template: str, classes: tuple[str, ...]) -> "Frame":
+    def of(cls, checkpoint: LanguageModel, template: str, classes: tuple[str, ...]) -> "Frame":
         tokenizer = checkpoint.tokenizer
         stem, _, suffix = template.partition(SLOT)
         # The space belongs to the word that follows it, as RoBERTa's vocabulary has it.

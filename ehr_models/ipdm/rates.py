@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ehr_models.errors import Hopeless
+from ehr_models.errors import Pruned
 from ehr_models.ipdm.settings import Config
 
 WARM_UP = 0.1  # of the steps
@@ -26,7 +26,7 @@ def refuse_too_low(config: Config, steps: int) -> None:
     """
     reach = config.lr * steps
     if config.wording != "embedded" and config.lr < 2e-6 and reach < 2e-3 and reach * config.gate_speed < 0.1:
-        raise Hopeless(f"At lr={config.lr:g}, all {steps} steps together move a weight by only about {reach:.1g}.")
+        raise Pruned(f"At lr={config.lr:g}, all {steps} steps together move a weight by only about {reach:.1g}.")
 
 
 class Overwriting:
@@ -43,7 +43,7 @@ class Overwriting:
         """The losses are over the same recent samples: the model's, and that of guessing the class shares."""
         # Updates are nearly orthogonal to the weights, so once they outweigh them the sum of squares has doubled.
         if loss >= prior_loss and self._energy() > 2 * self.pretrained:
-            raise Hopeless("The rate has overwritten the pretrained weights, and the loss is no better than a guess.")
+            raise Pruned("The rate has overwritten the pretrained weights, and the loss is no better than a guess.")
 
     @torch.no_grad()
     def _energy(self) -> float:

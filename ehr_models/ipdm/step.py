@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ehr_models.adam import Adam
-from ehr_models.ipdm.gate import imbalance
-from ehr_models.ipdm.mixture import Batch, Mixture, collate
+from ehr_models.ipdm.network.gate import imbalance
+from ehr_models.ipdm.network.mixture import Batch, Mixture, collate
 from ehr_models.ipdm.prompts import Prompts
-from ehr_models.precision import has_bf16
-from ehr_models.replay import Replayed
+from ehr_models.nn.adam import Adam
+from ehr_models.nn.precision import has_bf16
+from ehr_models.nn.replay import Replayed
 
 MOST_GRAPHS = 64  # many experts make more shapes than would repay their capture
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ehr_models.data.records import Records
+from ehr_models.data.tabular.records import Records
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import load_checkpoint
+from ehr_models.ipdm.language_model import load_language_model
 from ehr_models.ipdm.model import IPDM
 from ehr_models.ipdm.predictor import Description
-from ehr_models.precision import has_bf16
+from ehr_models.nn.precision import has_bf16
 from ehr_models.protocol import Settings, Setup
 
 # The share of a large product's speed that a whole step attains, and what a step costs whatever its size.
@@ -65,7 +65,7 @@ def survey(settings: Settings, train: Records, *others: Records) -> Survey:
     """
     description = Description.fit(settings, train)
     config = description.config
-    checkpoint = load_checkpoint(config.plm, config.head)
+    checkpoint = load_language_model(config.plm, config.head)
     try:
         model = IPDM(Setup(settings={**settings, "experts": 1, "top_k": 1}, train=train))
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:

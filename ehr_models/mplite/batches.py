@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn.segments import Segments
 from ehr_models.ragged import Ragged, offsets_of
 
 FILLER_PATIENTS = 32

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ehr_models.adam import Adam
 from ehr_models.mplite.batches import Batch, Batcher, Shape
-from ehr_models.mplite.linear import CodeLayer, Linear
-from ehr_models.mplite.recurrence import Recurrence
-from ehr_models.mplite.row_adam import RowAdam
-from ehr_models.precision import has_bf16
+from ehr_models.nn.adam import Adam
+from ehr_models.nn.linear import CodeLayer, Linear
+from ehr_models.nn.precision import has_bf16
+from ehr_models.nn.recurrence import Recurrence
+from ehr_models.nn.replay import Replayed
+from ehr_models.nn.row_adam import RowAdam
 from ehr_models.protocol import Scores, Setup
 from ehr_models.ragged import Ragged
-from ehr_models.replay import Replayed
 from ehr_models.training import TorchModel, epoch_seed
 
 

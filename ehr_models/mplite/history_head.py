@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.mplite.backbones import Backbone
 from ehr_models.mplite.batches import Batch, Batcher
 from ehr_models.mplite.fitting import cross_entropies
 from ehr_models.mplite.network import Network
 from ehr_models.mplite.past import Past, counted_past, unknown_mentions
-from ehr_models.mplite.samples import Histories, Vocabulary
 from ehr_models.protocol import Settings
 from ehr_models.ragged import Ragged
 
@@ -32,7 +32,7 @@ HALF_SPEED_CASES = 100
 INPUT_LENGTH = 8  # of the backbone's and the lab vector, whatever their widths
 
 
-def merit(logits: Tensor, again: Tensor) -> Tensor:
+def ranking_score(logits: Tensor, again: Tensor) -> Tensor:
     """What a code is ranked by, given its log-odds for the patient and its log-odds of recurring.
 
     Recall wants the probability p. A code's F1 rises only where p is above half of that F1, which is about its
@@ -106,25 +106,25 @@ class HistoryNetwork(Network):
                 trust.copy_(better)
         self.trust_K *= cross_entropies(logits_JO, judges).sum() < cross_entropies(start_JO, judges).sum()
 
-    def merits(self, logits_BO: Tensor, batch: Batch, split: Histories) -> Tensor:
+    def ranking_scores(self, logits_BO: Tensor, batch: Batch, split: Histories) -> Tensor:
         """The patient's own codes that the vocabulary lacks are ranked too, under their numbers in `split`."""
         past, device = self.past, logits_BO.device
-        merits_BO = merit(logits_BO, past.again_O)
+        ranking_BO = ranking_score(logits_BO, past.again_O)
         unknown = unknown_mentions(split)
         rows_M = unknown.patients - int(batch.samples_B[0])
         here_M = (rows_M >= 0) & (rows_M < len(logits_BO))
         if not here_M.any():
-            return merits_BO
+            return ranking_BO
         rows_M, codes_M, traits_MT = (part[here_M].to(device) for part in (rows_M, unknown.outputs, unknown.traits))
-        merits_BO = F.pad(merits_BO, (0, int(codes_M.max()) + 1 - logits_BO.shape[1]), value=-math.inf)
-        merits_BO[rows_M, codes_M] = merit(past.again_unknown + traits_MT @ past.slopes_T, past.again_unknown)
-        return merits_BO
+        ranking_BO = F.pad(ranking_BO, (0, int(codes_M.max()) + 1 - logits_BO.shape[1]), value=-math.inf)
+        ranking_BO[rows_M, codes_M] = ranking_score(past.again_unknown + traits_MT @ past.slopes_T, past.again_unknown)
+        return ranking_BO
 
-    def chances(self, merits_BK: Tensor, outputs_BK: Tensor) -> Tensor:
-        """The inverse of `merit`. NaN for another patient's unknown code."""
+    def chances(self, ranking_BK: Tensor, outputs_BK: Tensor) -> Tensor:
+        """The inverse of `ranking_score`. NaN for another patient's unknown code."""
         rates = torch.cat([self.past.again_O, self.past.again_unknown[None]]).sigmoid()
-        chances_BK = torch.minimum(merits_BK + rates[outputs_BK.clamp(max=len(rates) - 1)] / 4, 4 * merits_BK)
-        return chances_BK.double().clamp(0, 1).masked_fill(merits_BK.isinf(), math.nan)
+        chances_BK = torch.minimum(ranking_BK + rates[outputs_BK.clamp(max=len(rates) - 1)] / 4, 4 * ranking_BK)
+        return chances_BK.double().clamp(0, 1).masked_fill(ranking_BK.isinf(), math.nan)
 
     def _parts(self, batch: Batch, labs_BL: Tensor) -> tuple[Tensor, list[Tensor]]:
         lift_BO, history_BH = self.past(batch), self.backbone(batch)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ehr_models.data.visits.samples import Histories
 from ehr_models.mplite.backbones import BACKBONES, Backbone
 from ehr_models.mplite.batches import Batch
 from ehr_models.mplite.fitting import Fitting
@@ -12,7 +13,6 @@ from ehr_models.mplite.history_head import HEADS
 from ehr_models.mplite.network import Network
 from ehr_models.mplite.predictor import Predictor, resident
 from ehr_models.mplite.pretraining import encoder_weights
-from ehr_models.mplite.samples import Histories
 from ehr_models.mplite.schedule import learning_rate
 from ehr_models.protocol import Scores, Setup
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ehr_models.dropout import Dropout
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.mplite.backbones import Backbone
 from ehr_models.mplite.batches import Batch, Batcher
 from ehr_models.mplite.fitting import log_odds
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Histories, Vocabulary
+from ehr_models.nn.dropout import Dropout
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 from ehr_models.ragged import Ragged
 
@@ -48,13 +48,13 @@ class Network(nn.Module):
         """Called after each epoch, with the training patients' h."""
         self.backbone.settle()
 
-    def merits(self, logits_BO: Tensor, batch: Batch, split: Histories) -> Tensor:
+    def ranking_scores(self, logits_BO: Tensor, batch: Batch, split: Histories) -> Tensor:
         """What codes are ranked by, for a batch of consecutive samples of `split`."""
         return logits_BO
 
-    def chances(self, merits_BK: Tensor, outputs_BK: Tensor) -> Tensor:
-        """The probabilities that the `merits` of these outputs stand for."""
-        return merits_BK.double().sigmoid()
+    def chances(self, ranking_BK: Tensor, outputs_BK: Tensor) -> Tensor:
+        """The probabilities that the `ranking_scores` of these outputs stand for."""
+        return ranking_BK.double().sigmoid()
 
     def lab_features(self, labs: Batch) -> Tensor:
         """h for a batch of lab rows. It never changes, so it is computed once a patient."""

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Histories
 from ehr_models.metrics import CodeTargets
 from ehr_models.mplite.batches import Batch, Batcher
 from ehr_models.mplite.icd_tree import CATEGORY, CODE, SECTION, tree_paths
-from ehr_models.mplite.samples import Histories
 from ehr_models.ragged import Ragged
 
 N_TRAITS = 5

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.metrics import CodeTargets
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.batches import Batch, Batcher
@@ -17,7 +18,6 @@ from ehr_models.mplite.fitting import cross_entropies
 from ehr_models.mplite.history_head import HEADS
 from ehr_models.mplite.network import Network
 from ehr_models.mplite.pretraining import as_visits
-from ehr_models.mplite.samples import Histories, Vocabulary
 from ehr_models.protocol import Scores, Settings
 from ehr_models.ragged import Ragged, offsets_of
 
@@ -76,8 +76,8 @@ class Predictor:
         """Each patient's first `count` codes, in the order of `predict`, and their probabilities."""
         codes, chances = [], []
         for batch, logits_BO in self._logits(split):
-            merits_BO = self.network.merits(logits_BO, batch, split)
-            top = merits_BO.topk(min(count, merits_BO.shape[1]))
+            ranking_BO = self.network.ranking_scores(logits_BO, batch, split)
+            top = ranking_BO.topk(min(count, ranking_BO.shape[1]))
             for codes_K, chances_K in zip(top.indices.numpy(), self.network.chances(*top).numpy(), strict=True):
                 codes.append(codes_K[~np.isnan(chances_K)].tolist())
                 chances.append(chances_K[~np.isnan(chances_K)].tolist())
@@ -95,8 +95,8 @@ class Predictor:
         for batch, logits_BO in self._logits(split):
             losses.append(cross_entropies(logits_BO, batch))
             if isinstance(split.targets, CodeTargets):
-                merits_BO = self.network.merits(logits_BO, batch, split)
-                predictions.append(merits_BO.topk(min(split.targets.depth, logits_BO.shape[1])).indices)
+                ranking_BO = self.network.ranking_scores(logits_BO, batch, split)
+                predictions.append(ranking_BO.topk(min(split.targets.depth, logits_BO.shape[1])).indices)
             else:
                 predictions.append(torch.cat([-logits_BO, logits_BO], 1).double().sigmoid())
         return torch.cat(predictions).cpu().numpy(), float(torch.cat(losses).mean())

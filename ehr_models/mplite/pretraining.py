@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import LabPool
 from ehr_models.mplite.batches import Batch, Batcher
 from ehr_models.mplite.fitting import Fitting, log_odds
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import LabPool
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Setup
 from ehr_models.ragged import Ragged
 

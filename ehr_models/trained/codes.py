@@ -4,8 +4,8 @@ from collections.abc import Container, Sequence
 from functools import cache
 from importlib.resources import files
 
-from ehr_models.data.code_systems import ICD9, ICD10, OTHER
-from ehr_models.data.icd import icd10_to_icd9, plain
+from ehr_models.data.codes.icd import icd10_to_icd9, plain
+from ehr_models.data.codes.systems import ICD9, ICD10, OTHER
 from ehr_models.errors import InputError
 
 LISTINGS = {

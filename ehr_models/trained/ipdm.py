@@ -9,9 +9,9 @@ import pandas as pd
 from torch import Tensor
 
 from ehr_models.data.adni import adni_column
-from ehr_models.data.records import Records
-from ehr_models.data.table_columns import Table
-from ehr_models.data.table_records import encode
+from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.records import Records
+from ehr_models.data.tabular.samples import encode
 from ehr_models.errors import InputError
 from ehr_models.ipdm.predictor import Predictor
 from ehr_models.metrics import ClassTargets
@@ -29,10 +29,10 @@ class TrainedIPDM:
         if rows.empty:
             raise InputError("There is no row to score. Give at least one.")
         cells = rows.astype("string").fillna("").set_axis(np.arange(len(rows)) + 1)
-        table = Table("The input", cells, row_word="row", decimal=".")
+        table = TextTable("The input", cells, row_word="row", decimal=".")
         return self.predictions(self.typed(table)).set_axis(rows.index)
 
-    def typed(self, table: Table) -> pd.DataFrame:
+    def typed(self, table: TextTable) -> pd.DataFrame:
         """The features' columns, read by the rules that training read them by."""
         if self.facts["task"].startswith("ad_"):
             return pd.DataFrame({feature.name: adni_column(table, feature.name) for feature in self.features})

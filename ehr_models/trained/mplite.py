@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ehr_models.data.histories import Outcome
+from ehr_models.data.visits.histories import Outcome
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.mplite.predictor import Predictor
-from ehr_models.mplite.samples import Histories, Vocabulary
 from ehr_models.ragged import Ragged, offsets_of
 from ehr_models.trained.codes import descriptions, standard_codes
 

@@ -11,10 +11,10 @@ from tyro.conf import Positional
 
 from ehr_models.errors import InputError
 from studies.engine.command import command
-from studies.engine.folder import Folder
+from studies.engine.storage.folder import Folder
 
 if TYPE_CHECKING:
-    from studies.engine.intervals import Estimate
+    from studies.engine.evaluation.intervals import Estimate
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Options:
 
 def compare(options: Options) -> str:
     # Imported here so that --help is quick.
-    from studies.engine.intervals import difference
+    from studies.engine.evaluation.intervals import difference
     from studies.engine.report import tables, words
     from studies.engine.report.content import Table
 
@@ -51,7 +51,7 @@ def compare(options: Options) -> str:
     if options.format != "markdown":
         return tables.as_csv(table) if options.format == "csv" else tables.as_latex(table)
     metric = summaries[0]["objective"] if summaries[0]["objective"] in gains else next(iter(gains))
-    sentence = f"{names[0]}, by {words.metric_name(metric)}. {words.gain_sentence(gains[metric], names[1])}"
+    sentence = f"{names[0]}, by {words.metric_name(metric)}. {words.gain_sentence(gains[metric], names[1], metric)}"
     return f"{tables.markdown_text(sentence)}\n\n{tables.as_markdown(table)}"
 
 
@@ -64,10 +64,10 @@ def _summary(folder: Folder) -> dict[str, Any]:
 
 
 def _paired_estimates(folders: list[Folder], summaries: list[dict[str, Any]]) -> list[dict[str, Estimate]]:
-    from ehr_models.metrics import ClassTargets
-    from studies.engine.answers import load_answers
-    from studies.engine.finals import WINNER, predictions_of
-    from studies.engine.intervals import estimates
+    from ehr_models.metrics import CodeTargets
+    from studies.engine.evaluation.intervals import estimates
+    from studies.engine.evaluation.summary import WINNER
+    from studies.engine.storage.answers import load_answers, predictions_of
 
     answers = [load_answers(folder) for folder in folders]
     first, second = (f"{folder.name!r}" for folder in folders)
@@ -79,7 +79,7 @@ def _paired_estimates(folders: list[Folder], summaries: list[dict[str, Any]]) ->
     questions = []
     for patients, targets in answers:
         # Each study numbers codes in its own way, so only how many a sample has can be compared.
-        outcomes = targets.labels if isinstance(targets, ClassTargets) else targets.codes.lengths
+        outcomes = targets.codes.lengths if isinstance(targets, CodeTargets) else targets.values
         questions.append((targets.metrics, sorted(zip(patients.tolist(), outcomes.tolist(), strict=True))))
     if questions[0] != questions[1]:
         raise InputError(f"{first} and {second} predict different answers. Compare studies of one task and protocol.")

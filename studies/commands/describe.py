@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from ehr_models.errors import InputError
 from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
-from studies.ipdm_data import RecordFlags, RecordOptions, load_records
-from studies.mplite_data import CohortOptions, load_cohort
+from studies.ipdm.data import RecordFlags, RecordOptions, load_records
+from studies.mplite.data import CohortOptions, load_cohort
 
 if TYPE_CHECKING:
     from ehr_models.protocol import Dataset, Progress
@@ -52,12 +52,12 @@ def describe(options: Options) -> None:
     from rich.table import Table as Grid
 
     from ehr_models.storage import replacing
-    from studies.cohort_table import published
-    from studies.cohort_table.rows import cohort_rows
-    from studies.engine.display import Display
+    from studies.commands.cohort_table import published
+    from studies.commands.cohort_table.rows import cohort_rows
     from studies.engine.report.content import Table
     from studies.engine.report.tables import as_csv
     from studies.engine.report.words import one_line
+    from studies.engine.session.display import Display
 
     search = _search_options(options)
     task = search.chosen_task

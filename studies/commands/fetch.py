@@ -19,7 +19,7 @@ def fetch(options: Options) -> None:
     import torch
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    from ehr_models.ipdm.checkpoint import from_pretrained, load_checkpoint
+    from ehr_models.ipdm.language_model import from_pretrained, load_language_model
     from ehr_models.ipdm.rivals.chat import load_chat_model
 
     for name in options.models:
@@ -28,7 +28,7 @@ def fetch(options: Options) -> None:
         if from_pretrained("AutoTokenizer", name, "Give a hub name that this machine can download.").chat_template:
             load_chat_model(name, torch.bfloat16)
         else:
-            load_checkpoint(name, "auto")
+            load_language_model(name, "auto")
     print(f"Kept in {HF_HUB_CACHE}. Where there is no network, set HF_HUB_OFFLINE=1 and the same HF_HOME.")
 
 

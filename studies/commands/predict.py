@@ -17,8 +17,8 @@ from tyro.conf import Positional
 from ehr_models.errors import InputError
 from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
-from studies.engine.folder import Folder
 from studies.engine.options import refuse_password
+from studies.engine.storage.folder import Folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
     # Imported here so that --help is quick.
     from ehr_models.trained.folder import load_trained
     from ehr_models.trained.mplite import TrainedMPLite
-    from studies.engine.display import Display
+    from studies.engine.session.display import Display
     from studies.serving.scored import Request
 
     with Display() as display:
@@ -76,11 +76,11 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
             progress=display.progress,
         )
         if isinstance(model, TrainedMPLite):
-            from studies.serving.new_visits import score_visits
+            from studies.mplite.new_visits import score_visits
 
             scored = score_visits(model, request)
         else:
-            from studies.serving.new_rows import score_rows
+            from studies.ipdm.new_rows import score_rows
 
             scored = score_rows(model, request)
         _write_csv(scored.rows, options.out)
@@ -110,13 +110,13 @@ def _check(options: Options) -> None:
 def _trained_folder(options: Options) -> Iterator[Path]:
     """Only a model's JSON and safetensors are read, by the installed code. Its own code is never run."""
     from ehr_models.trained.folder import FACTS
-    from studies.engine.mlflow_link import Link
+    from studies.engine.tracking.client import Client
     from studies.serving.packaging import TRAINED
 
     with TemporaryDirectory() as scratch:
         if options.model.startswith(("models:/", "runs:/")):
             uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-            with Link(uri, options.studies).reading() as link:
+            with Client(uri, options.studies).reading() as link:
                 path = link.download(options.model, Path(scratch))
         else:
             path = next(filter(Path.is_dir, (Path(options.model), options.studies / options.model)), Path(scratch))
@@ -145,12 +145,11 @@ def _write_csv(rows: pd.DataFrame, path: Path) -> None:
     for name in rows.select_dtypes(exclude="number"):
         rows[name] = rows[name].map({cell: spreadsheet_cell(cell) for cell in rows[name].dropna().unique()})
     with replacing(path) as file, io.TextIOWrapper(file, "utf-8", newline="") as text:
-        os.fchmod(file.fileno(), 0o600)
         rows.to_csv(text, index=False)
 
 
 def _measured(labelled: Labelled) -> tuple[dict[str, dict[str, float]], list[str]]:
-    from studies.engine.intervals import estimates
+    from studies.engine.evaluation.intervals import estimates
     from studies.engine.report.words import with_interval
 
     measured = estimates(labelled.targets, labelled.patients, [labelled.predictions], seeded=False)

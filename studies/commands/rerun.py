@@ -13,11 +13,11 @@ from tyro.conf import Positional
 
 from ehr_models.errors import InputError
 from studies.engine.command import command
-from studies.engine.folder import Folder, folders_under
 from studies.engine.options import refuse_password
+from studies.engine.storage.folder import Folder, folders_under
 
 if TYPE_CHECKING:
-    from studies.engine.record import Run
+    from studies.engine.storage.record import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +44,9 @@ def rerun(options: Options) -> dict[str, float]:
     if options.save_model and options.save_model.exists():
         raise InputError(f"{options.save_model} exists. Give --save-model a new folder.")
     # Imported here so that --help is quick.
-    from studies.engine.display import Display
-    from studies.engine.invocation import load_invocation
-    from studies.engine.retrain import retrain
+    from studies.engine.rerun import retrain
+    from studies.engine.session.display import Display
+    from studies.engine.storage.invocation import load_invocation
 
     folder, run = _find(options)
     invocation = load_invocation(folder)
@@ -67,14 +67,14 @@ def rerun(options: Options) -> dict[str, float]:
 
 
 def _find(options: Options) -> tuple[Folder, Run]:
-    from studies.engine.mlflow_link import Link
-    from studies.engine.record import Record
-    from studies.engine.stores import postgres
+    from studies.engine.jobs import KINDS
+    from studies.engine.storage.record import Record
+    from studies.engine.tracking.client import Client
 
     folders = [one for one in folders_under(options.out.resolve(), options.name) if one.manifest.exists()]
     record_id = options.run_id
     if not re.fullmatch(r"[a-z]+-\d+", record_id):
-        with Link(options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), options.out).reading() as link:
+        with Client(options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI"), options.out).reading() as link:
             tags = link.get_run(options.run_id).data.tags
         record_id = tags.get("record_id", "")
         folders = [one for one in folders if one.read_manifest()["id"] == tags.get("study_id")]
@@ -83,15 +83,10 @@ def _find(options: Options) -> tuple[Folder, Run]:
     if len(folders) > 1:
         names = ", ".join(one.name for one in folders)
         raise InputError(f"{options.out} holds several studies; choose one with --name: {names}.")
-    folder, manifest = folders[0], folders[0].read_manifest()
-    if "storage" in manifest:
-        with postgres(manifest["storage"]) as storage:
-            runs = Record(storage, manifest["prefix"]).runs
-    else:
-        runs = Record.in_file(folder.journal).runs
-    for run in runs:
-        if run.id == record_id and run.kind != "pretraining":
-            return folder, run
+    with Record.reading(folder := folders[0]) as record:
+        for run in record.runs:
+            if run.id == record_id and run.kind in KINDS:
+                return folder, run
     raise InputError(f"{options.run_id} is no trial, finalist or final seed of {folder.name!r}. Give the id of one.")
 
 

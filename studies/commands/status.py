@@ -7,8 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from studies.engine.command import command
-from studies.engine.folder import Folder, folders_under
 from studies.engine.options import lasting
+from studies.engine.storage.folder import Folder, folders_under
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from typing import Any
 
 from ehr_models.errors import InputError
 from studies.cli import SUBCOMMANDS
-from studies.engine.command import StudyFailed, command
+from studies.engine.command import command
+from studies.engine.errors import StudyFailed
 from studies.engine.options import PASSWORD_IN_ADDRESS, refuse_password
 
 # Ray logs a job's variables and shows them to all its users, so none of these may be a secret.
@@ -74,7 +75,7 @@ def submit(options: Options, words: Sequence[str]) -> None:
 
 def prepare(words: Sequence[str], code: Path, env_file: str | None) -> str:
     """Fill `code` with what is uploaded, and return the job's shell command."""
-    from studies.engine.upload import stage_code
+    from studies.engine.execution.upload import stage_code
 
     study, *flags = words
     if study in SUBCOMMANDS:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ehr_models.errors import InputError
-from studies.engine.command import StudyFailed, command
-from studies.engine.folder import folders_under, write_json
+from studies.engine.command import command
+from studies.engine.errors import StudyFailed
 from studies.engine.options import RunOptions
+from studies.engine.storage.folder import folders_under, write_json
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Options:
 
 
 def sync(flags: Options) -> None:
-    from studies.engine.record import Record
-    from studies.engine.tracking import STUDY_STATUSES, Mirror
+    from studies.engine.storage.record import Record
+    from studies.engine.tracking.mirror import STUDY_STATUSES, Mirror
 
     options = RunOptions(**vars(flags))
     options.check()
@@ -43,6 +44,8 @@ def sync(flags: Options) -> None:
             raise StudyFailed(f"MLflow could not be written: {problem}")
         if status.pop("unsent", False):
             write_json(folder.status, status)
+    if folder.model_origin() and not folder.model_files():
+        print("The model was not sent, as one of its files was edited or deleted. The study's command saves it anew.")
     print(f"MLflow is up to date with {folder.name!r}.")
 
 

@@ -14,6 +14,7 @@ import tyro
 
 from ehr_models.errors import InputError
 from ehr_models.protocol import Progress
+from studies.engine.errors import StudyFailed
 from studies.engine.options import SearchOptions
 
 if TYPE_CHECKING:
@@ -22,10 +23,6 @@ if TYPE_CHECKING:
 Options = TypeVar("Options")
 Searching = TypeVar("Searching", bound=SearchOptions)
 ENDINGS = (signal.SIGTERM, signal.SIGHUP)
-
-
-class StudyFailed(Exception):
-    """Training cannot go on, for a reason that the message shows."""
 
 
 class _Unbreakable:
@@ -58,19 +55,23 @@ class _Unbreakable:
 
 def command(options: type[Options], main: Callable[[Options], object], argv: Sequence[str] | None = None) -> None:
     """Call `main` with the flags. Exit status: 2 for a mistake in the input, 1 for a failure, 130 if interrupted."""
-    atexit.register(gc.freeze)  # or Python spends a second collecting the libraries as it exits
-    gc.set_threshold(50_000)  # at the usual 700, collecting takes a fifth of the time of importing them
     parsed = tyro.cli(options, args=argv)
-    # Libraries read these as they load.
-    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
-    for ending in ENDINGS:
-        if signal.getsignal(ending) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
-            signal.signal(ending, _stop)
+    prepare_process()
     with redirect_stdout(_Unbreakable(sys.stdout)), redirect_stderr(_Unbreakable(sys.stderr)):
         try:
             _explaining(main, parsed)
         finally:
             sys.stdout.flush()
+
+
+def prepare_process() -> None:
+    """For a process that does nothing but run a command."""
+    atexit.register(gc.freeze)  # or Python spends a second collecting the libraries as it exits
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a fifth of the time of importing them
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")  # read as the libraries load
+    for ending in ENDINGS:
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as `nohup` leaves SIGHUP
+            signal.signal(ending, _stop)
 
 
 def _explaining(main: Callable[[Options], object], parsed: Options) -> None:

@@ -1,39 +1,35 @@
 """Saves a study's winner as a model that works without the study."""
 
-import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ehr_models.errors import InputError
 from ehr_models.storage import partial_name
-from studies.engine.folder import ORIGIN, write_json
-from studies.engine.record import Run
-from studies.engine.session import Session
+from studies.engine.session.session import Session
+from studies.engine.storage.folder import ORIGIN, write_json
+from studies.engine.storage.record import Run
 from studies.engine.study import Study
 
 
 def export_winner(session: Session, study: Study, run: Run) -> None:
     folder = session.folder
     origin = {"study_id": folder.read_manifest()["id"], "record_id": run.id}
-    if study.export is None:
+    if study.export is None or (folder.model_origin().items() >= origin.items() and folder.model_files()):
         return
-    with suppress(FileNotFoundError, ValueError):
-        if json.loads((folder.model / ORIGIN).read_text()) == origin:
-            return
     with staging(folder.model) as staged:
         try:
             study.export(run.settings, folder.weights(run.id), staged)
-            write_json(staged / ORIGIN, origin)
-            files = [path for path in staged.rglob("*") if path.is_file()]
+            files = [*filter(Path.is_file, staged.rglob("*")), staged / ORIGIN]
+            write_json(staged / ORIGIN, origin | {"files": len(files)})
         except InputError as error:  # the study's answer stands without a model, but not beside a former winner's
             session.display.say(f"No model was saved. {error}")
             files = []
         # A model without its origin is saved again, so that file goes first and comes last.
         folder.inventory.remove(folder.model / ORIGIN)
         folder.inventory.remove(folder.model)
-        for path in sorted(files, key=lambda path: path.name == ORIGIN):
+        for path in files:
             folder.inventory.move_in(path, folder.model / path.relative_to(staged))
 
 

@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ehr_models.metrics import sign
 from ehr_models.protocol import Build, Settings
+from studies.engine.options import RunOptions
 
 State = Literal["running", "complete", "pruned", "diverged", "failed", "cancelled"]
-Merit = tuple[float, float]
+KINDS = ("trial", "finalist", "final")
+SortKey = tuple[float, float]
 # An epoch's "time" (seconds since 1970), its "seconds", and its "train_..." and "valid_..." scores.
 Epoch = dict[str, float]
 
@@ -19,8 +22,9 @@ class Job:
     """One model to train. A job whose key the record holds as finished is not run again."""
 
     key: str
-    kind: str  # "trial", "pretraining", "finalist" or "final"
+    kind: str  # one of KINDS, or that of a shared stage
     name: str  # as MLflow shows it
+    label: str = ""  # a trial's short name
     build: Build
     settings: Settings
     seed: int
@@ -33,19 +37,23 @@ class Job:
     ends_on_plateau: bool = False
     needs: "Job | None" = None  # a shared stage, whose weights this job is built with
     # How good the job must be for its weights to be sent back; None for never.
-    keep_above: Merit | None = None
+    keep_weights_above: SortKey | None = None
     # Further arrays to keep with the predictions, from the trained model and the test split, or else validation.
     probe: Callable[[Any, Any], Mapping[str, np.ndarray]] | None = None
 
+    @property
+    def is_stage(self) -> bool:
+        return self.kind not in KINDS
 
-ALWAYS: Merit = (-np.inf, -np.inf)
+
+ALWAYS: SortKey = (-np.inf, -np.inf)
 
 
-def merit(valid: Mapping[str, float], objective: str) -> Merit:
+def sort_key(valid: Mapping[str, float], objective: str) -> SortKey:
     """Higher is better: the objective, then lower loss."""
-    thrift = -valid.get("loss", 0.0)
-    score = thrift if objective == "loss" else valid[objective]
-    return -np.inf if np.isnan(score) else score, thrift
+    loss = valid.get("loss", 0.0)
+    score = sign(objective) * (loss if objective == "loss" else valid[objective])
+    return -np.inf if np.isnan(score) else score, -loss
 
 
 @dataclass(frozen=True)
@@ -57,10 +65,14 @@ class Assignment:
     fast_gpu: bool = False
     fast_cpu: bool = False
 
+    @classmethod
+    def of(cls, job: Job, options: RunOptions, pretrained: Any, checkpoint: bytes | None = None) -> "Assignment":
+        return cls(job, pretrained, checkpoint, options.checkpoint_seconds, options.fast_gpu, options.fast_cpu)
+
 
 @dataclass(kw_only=True, repr=False)
-class Report:
-    """A job's news since its last report.
+class Update:
+    """A job's news since its last update.
 
     It has no `repr`, because Tune formats every result for logs that are off, and would spell out the weights.
     """

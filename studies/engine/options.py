@@ -1,40 +1,24 @@
 """The flags that every study takes. Nothing heavy is imported here, so that --help is quick."""
 
+import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from tyro.conf import Suppress
 
 from ehr_models.errors import InputError
 
-# The lowest value that each numeric flag can take.
-LOWEST = {
-    "trials": 1,
-    "epochs": 1,
-    "timeout": 0,
-    "trial_timeout": 1,
-    "seed": 0,
-    "split_seed": 0,
-    "final_seeds": 0,
-    "finalists": 1,
-    "seeds": 1,
-    "tune": 1,
-    "templates": 1,
-    "cpus": 1,
-    "gpus": 0,
-    "trials_per_gpu": 1,
-    "checkpoint_seconds": 0,
-    "pretrain_epochs": 1,
-}
-# The highest, set well above real use.
-HIGHEST = {
-    **dict.fromkeys(("trials", "tune", "epochs", "pretrain_epochs"), 100_000),
-    **dict.fromkeys(("final_seeds", "seeds", "finalists"), 100),
-    "trials_per_gpu": 256,
-}
+MOST_RUNS, MOST_SEEDS = 100_000, 100  # well above real use; the first also limits epochs
 RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the driver of a Ray job
 PASSWORD_IN_ADDRESS = re.compile(r"://[^/@]*:.*@|[?&]\w*password=", re.IGNORECASE)
+
+
+def limited(default: Any, lowest: float, highest: float = math.inf) -> Any:
+    """A numeric flag, which `RunOptions.check` holds to these limits."""
+    return field(default=default, metadata={"limits": (lowest, highest)})
 
 
 def refuse_password(flag: str, value: str | None, remedy: str) -> None:
@@ -55,23 +39,23 @@ class RunOptions:
     """The folder for studies, the cache and mlflow.db. It holds patient data."""
     name: str | None = None
     """The study's folder under --out. The same command again resumes it."""
-    epochs: int | None = None
+    epochs: int | None = limited(None, 1, MOST_RUNS)
     """Epochs a trial."""
-    seed: int = 0
+    seed: int = limited(0, 0)
     """Seeds the search and the training."""
-    split_seed: int = 0
+    split_seed: int = limited(0, 0)
     """Seeds who is in which split."""
     split_file: Path | None = None
     """A CSV file with columns patient and split (train, valid or test), in place of a drawn split."""
     protocol: Literal["sound", "paper"] = "sound"
     """paper: the paper's own cut-offs and splits, for comparison with its tables."""
-    cpus: int | None = None
+    cpus: int | None = limited(None, 1)
     """CPU cores to use. Default: all that this process may use."""
-    gpus: int | None = None
+    gpus: int | None = limited(None, 0)
     """GPUs to use. Default: all that are visible. On a cluster, the most to ask for."""
-    trials_per_gpu: int | None = None
+    trials_per_gpu: int | None = limited(None, 1, 256)
     """Trials that share a GPU. Default: as many as their measured memory allows, up to 32."""
-    trial_timeout: float | None = None
+    trial_timeout: float | None = limited(None, 1)
     """A run fails after so many seconds without an epoch. Default: 20 times its slowest, and at least 30 minutes."""
     fast_gpu: bool = True
     """Use CUDA graphs, a stream for each trial, our own GRU kernels and lower precision."""
@@ -85,7 +69,7 @@ class RunOptions:
     """postgresql://USER@HOST/NAME, to keep Optuna's record there. Default: a file in the study's folder."""
     checkpoints: str | None = None
     """A folder or s3://BUCKET/PREFIX for the state of unfinished trials. Default: the study's folder."""
-    checkpoint_seconds: float = 30
+    checkpoint_seconds: float = limited(30, 0)
     """Seconds between a trial's checkpoints; more where they would take over 5% of the time."""
 
     def __post_init__(self) -> None:
@@ -108,13 +92,12 @@ class RunOptions:
         return self.out.resolve() / "cache"
 
     def check(self) -> None:
-        for flag, lowest in LOWEST.items():
-            value = getattr(self, flag, None)
-            if value is not None and not value >= lowest:
-                raise InputError(f"--{flag.replace('_', '-')} is {value}; give at least {lowest}.")
-        for flag, highest in HIGHEST.items():
-            if (value := getattr(self, flag, None) or 0) > highest:
-                raise InputError(f"--{flag.replace('_', '-')} is {value:,}; give at most {highest:,}.")
+        for option in fields(self):
+            if option.metadata and (value := getattr(self, option.name)) is not None:
+                flag, (lowest, highest) = "--" + option.name.replace("_", "-"), option.metadata["limits"]
+                if not lowest <= value <= highest:
+                    limit = f"at most {highest:,}" if value > highest else f"at least {lowest}"
+                    raise InputError(f"{flag} is {value:,}; give {limit}.")
         name = self.name
         if name is not None and (name != Path(name).name or name.startswith((".", "mlflow.db")) or not name.strip()):
             raise InputError(f"--name {name!r} cannot be a folder's name; choose a plain one, without a slash.")
@@ -133,21 +116,26 @@ class RunOptions:
 class SearchOptions(RunOptions):
     data: Path | None = None
     """The data as downloaded. Without it: a small synthetic demo."""
-    trials: int | None = None
+    trials: int | None = limited(None, 1, MOST_RUNS)
     """Trials in all; a larger number continues a study. Default for a grid: every point."""
-    timeout: float | None = None
+    timeout: float | None = limited(None, 0)
     """Seconds after which this command starts no more trials."""
     space: Path | None = None
-    """A TOML file of what to search. What it does not name is fixed at the paper's value."""
+    """A TOML file of what to search. What it does not name keeps its default."""
     sampler: Literal["tpe", "random", "grid"] = "tpe"
     """How settings are proposed."""
     prune: bool = True
     """Stop trials that fall behind or level off."""
+    pruner: Suppress[Any] = None  # from Python, this and `sampler` may be Optuna's objects
     objective: str | None = None
-    """The validation metric to choose by, or loss. Default: weighted_f1 for diagnoses, else auroc."""
-    finalists: int = 3
+    """The validation metric to choose by, or loss. Default: the task's first, such as auroc."""
+    finalists: int = limited(3, 1, MOST_SEEDS)
     """How many leading trials are rerun over more seeds before the winner is chosen."""
-    final_seeds: int | None = None
+    final_seeds: int | None = limited(None, 0, MOST_SEEDS)
     """Seeds for the winner's and the baselines' test scores (default 5). 0 leaves the test split alone."""
     dry_run: bool = False
     """Show the space, the budget and the placement, make the real run's checks, and train nothing."""
+
+    @property
+    def sampler_name(self) -> str:
+        return self.sampler if isinstance(self.sampler, str) else type(self.sampler).__name__

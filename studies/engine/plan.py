@@ -4,25 +4,25 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ehr_models.protocol import Progress
-from studies.engine import checkpoints, cluster
-from studies.engine.budget import Budget
-from studies.engine.display import Display
-from studies.engine.folder import Folder
-from studies.engine.mlflow_link import Link
-from studies.engine.needs import size
+from studies.engine.evaluation.budget import Budget
+from studies.engine.execution import cluster
 from studies.engine.options import SearchOptions
-from studies.engine.record import Record
-from studies.engine.report.scores import model_name
 from studies.engine.report.words import counted
-from studies.engine.run import identity_of, introduction, with_flags
-from studies.engine.search import objective_of
+from studies.engine.run import introduction, search_identity, with_flags
+from studies.engine.session.display import Display
 from studies.engine.space import Range
+from studies.engine.storage import checkpoints
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.needs import size
+from studies.engine.storage.record import Record
 from studies.engine.study import Study
+from studies.engine.tracking.client import Client
+from studies.engine.tuning.search import objective_of
 
 Options = TypeVar("Options", bound=SearchOptions)
 
 
-def show_plan(options: Options, describe: Callable[[Options, Progress], Study]) -> None:
+def show_plan(options: Options, describe: Callable[[Options, Progress], Study], display: Display | None = None) -> None:
     options.check()
     cluster.prepare_environment(options)
     folder = Folder(options.folder)
@@ -31,13 +31,13 @@ def show_plan(options: Options, describe: Callable[[Options, Progress], Study]) 
     cluster.check(options)
     for private in (options.cache.parent, options.cache):
         private.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with Display() as display:
+    with display or Display() as display:
         study = with_flags(describe(options, display.progress), options)
         space, budget = study.space, Budget.of(study, options)
-        manifest = folder.claim(identity_of(study, options))
+        manifest = folder.claim(search_identity(study, options))
         Record.check(folder, manifest, options.storage)
         checkpoints.check(options.checkpoints)
-        Link(options.mlflow_uri, folder.path.parent).check()
+        Client(options.mlflow_uri, folder.path.parent).check()
         placement, needs = cluster.plan(options, study.trial_bytes), budget.needs(study, options)
         disk = needs.check_disk(options, placement.jobs_at_once(options, needs.weight_bytes))
         fixed = {key: value for key, value in (space.defaults | space.fixed).items() if key not in space.dimensions}
@@ -47,12 +47,12 @@ def show_plan(options: Options, describe: Callable[[Options, Progress], Study]) 
             "Space:",
             *(f"  {key}: {_domain(domain)}" for key, domain in space.dimensions.items()),
             "  fixed: " + (", ".join(f"{key}={value}" for key, value in fixed.items()) or "nothing"),
-            f"Trials are proposed by {options.sampler}, {'pruned, ' * options.prune}and ranked by validation "
-            f"{objective_of(study, options)}.",
+            f"Trials are proposed by {options.sampler_name}, {'pruned, ' * options.prune}and ranked by validation "
+            f"{objective_of(study, options.objective)}.",
             f"No trial starts after {options.timeout:g} s." if options.timeout is not None else "",
             f"Budget: at most {budget.epochs:,} epochs." + " The test split is left alone." * (not budget.finals),
             *(
-                f"  {model_name(work.name)}{', on test' * (work in budget.finals)}: "
+                f"  {work.name}{', on test' * (work in budget.finals)}: "
                 f"{counted(work.runs, 'run')} of up to {counted(work.epochs, 'epoch')}"
                 for work in budget.parts
             ),

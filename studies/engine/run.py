@@ -10,57 +10,63 @@ from typing import Any, TypeVar
 
 from ehr_models.protocol import Dataset, Progress
 from ehr_models.storage import replacing
-from studies.engine import finals
-from studies.engine.answers import save_answers
-from studies.engine.budget import Budget
+from studies.engine.evaluation.arms import evaluate
+from studies.engine.evaluation.budget import Budget
+from studies.engine.evaluation.finalists import rank_finalists
+from studies.engine.evaluation.summary import arms_of, summarise
 from studies.engine.export import export_winner
-from studies.engine.folder import Folder
-from studies.engine.invocation import save_invocation
 from studies.engine.options import SearchOptions
 from studies.engine.report.compose import LiveReport, write_report
 from studies.engine.report.evidence import Evidence
-from studies.engine.result import show_result, summarise
-from studies.engine.search import Search, objective_of
-from studies.engine.session import opened
+from studies.engine.report.terminal import show_result
+from studies.engine.session.display import Display
+from studies.engine.session.identity import identity_of
+from studies.engine.session.session import opened
+from studies.engine.storage.answers import save_answers
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.invocation import save_invocation
 from studies.engine.study import Study
+from studies.engine.tuning.search import Search, objective_of
 
 Options = TypeVar("Options", bound=SearchOptions)
 
 
-def run_study(options: Options, describe: Callable[[Options, Progress], Study]) -> dict[str, Any]:
+def run_study(
+    options: Options, describe: Callable[[Options, Progress], Study], display: Display | None = None
+) -> dict[str, Any]:
     """Run or resume the study that `describe` makes of `options`, and return its summary."""
     seconds: dict[str, float] = {}
-    with opened(options) as session:
+    with opened(options, display) as session:
         with _timed(seconds, "reading data"):
             study = with_flags(describe(options, session.display.progress), options)
         data, seeds, budget = study.data, study.final_seeds, Budget.of(study, options)
-        session.begin(identity_of(study, options), tags_of(data), budget.needs(study, options))
+        session.begin(search_identity(study, options), [data], budget.needs(study, options))
         save_split(session.folder, data)
         save_invocation(session.folder, options, describe)
         session.display.say(f"{introduction(study)}; {budget.trials.runs} trials of up to {study.epochs} epochs.")
-        for note in filter(None, [*study.notes, study.forecast]):
-            session.display.say(note)
+        for note in (*study.notes, study.forecast):
+            session.display.say_once(note)
 
         search = Search(study, options, session.record, session.folder)
         session.on_progress = LiveReport(session, search)
         with _timed(seconds, "searching"):
             session.run("Trials", search)
         with _timed(seconds, "finalists and final seeds"):
-            finalists = finals.race(session, search, options.finalists if seeds else 1)
-            tested = finals.score_on_test(session, search, finalists[0].trial, seeds) if seeds else {}
+            finalists = rank_finalists(session, search, options.finalists if seeds else 1)
+            winner, results = finalists[0].trial, []
+            if seeds:
+                session.note_test_look(winner.key)
+                results = evaluate(session, "Final seeds", arms_of(study, winner.settings, search.objective), seeds)
+                save_answers(session.folder, data.test)
         session.release_workers()
 
-        summary = summarise(session, search, finalists, tested)
-        if tested:
-            save_answers(session.folder, data.test)
+        summary = summarise(session, search, finalists, results)
         session.folder.write_summary(summary)
         runs = session.record.runs
-        write_report(
-            Evidence(study=study, objective=search.objective, runs=runs, summary=summary, seconds=seconds),
-            session.folder,
-        )
+        evidence = Evidence(study=study, objective=search.objective, runs=runs, summary=summary, seconds=seconds)
+        write_report(evidence, session.folder)
         # The winner's first final seed, or its trial if that seed diverged.
-        for run in (*tested.get(finals.WINNER, [])[:1], finalists[0].trial):
+        for run in (*(result.runs[0] for result in results[:1]), winner):
             if session.folder.weights(run.id).exists():
                 export_winner(session, study, run)
                 break
@@ -81,25 +87,19 @@ def introduction(study: Study) -> str:
     )
 
 
-def identity_of(study: Study, options: SearchOptions) -> dict[str, Any]:
+def search_identity(study: Study, options: SearchOptions) -> dict[str, Any]:
     """All that a trial's score, or its place in the search, depends on."""
-    return {
-        "model": study.model,
+    return identity_of(
+        study.model,
+        options,
         **study.facts,
-        "protocol": options.protocol,
-        "split_seed": options.split_seed,
-        "data_fingerprint": study.data.fingerprint,
-        "space": study.space.as_json(),
-        "epochs": study.epochs,
-        "objective": objective_of(study, options),
-        "sampler": options.sampler,
-        "prune": options.prune,
-        "seed": options.seed,
-    }
-
-
-def tags_of(data: Dataset[Any]) -> dict[str, str]:
-    return {"data": data.source, "data_fingerprint": data.fingerprint, "synthetic": str(data.synthetic).lower()}
+        data_fingerprint=study.data.fingerprint,
+        space=study.space.as_json(),
+        epochs=study.epochs,
+        objective=objective_of(study, options.objective),
+        sampler=options.sampler_name,
+        prune=type(options.pruner).__name__ if options.prune and options.pruner else options.prune,
+    )
 
 
 def save_split(folder: Folder, data: Dataset[Any]) -> None:

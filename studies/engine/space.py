@@ -25,6 +25,9 @@ class Range:
     high: float
     log: bool = False
 
+    def __contains__(self, value: Any) -> bool:
+        return type(value) in (int, float) and self.low <= value <= self.high
+
 
 class Space:
     """`searched` maps keys to a list of choices, a `Range` or one value. The rest stay at `defaults`.
@@ -47,17 +50,22 @@ class Space:
                 self.dimensions[key] = domain
 
     @classmethod
-    def read(cls, path: Path | None, defaults: Settings, usual: Mapping[str, Any], **flags: Any) -> "Space":
-        """The space in a TOML file, or `usual` without one. `flags` say which model is studied, if not None."""
+    def read(
+        cls, chosen: Path | Mapping[str, Any] | None, defaults: Settings, usual: Mapping[str, Any], **flags: Any
+    ) -> "Space":
+        """The space in a TOML file or a dictionary, else `usual`. `flags` say which model is studied, if not None."""
         given = {key: value for key, value in flags.items() if value is not None}
-        if path is None:
+        if chosen is None:
             return cls(defaults, {**usual, **given}, tuple(flags))
         try:
-            searched = dict(_flattened(tomllib.loads(path.read_text(encoding="utf-8-sig"))))
+            table = chosen if isinstance(chosen, Mapping) else tomllib.loads(chosen.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-            raise InputError(f"{path} is not TOML in UTF-8: {error}. A line looks like: dropout = [0.2, 0.4]") from None
+            raise InputError(
+                f"{chosen} is not TOML in UTF-8: {error}. A line looks like: dropout = [0.2, 0.4]"
+            ) from None
+        searched = dict(_flattened(table))
         if both := given.keys() & searched.keys():
-            raise InputError(f"{min(both)} is set both by a flag and in {path}; remove one.")
+            raise InputError(f"{min(both)} is set both by a flag and in --space; remove one.")
         return cls(defaults, searched | given, tuple(flags))
 
     def expanding(self, key: str, word: str, meanings: Sequence[Any]) -> "Space":
@@ -84,7 +92,7 @@ class Space:
                     settings[key.rpartition(".")[2]] = layer[key]
         return settings
 
-    def paper_settings(self, like: Settings) -> dict[str, Any]:
+    def default_settings(self, like: Settings) -> dict[str, Any]:
         """The defaults, for the model that `like` is: its `identifying` settings are kept."""
         return Space(self.defaults, {}).settings({key: like[key] for key in self.identifying if key in like})
 
@@ -97,19 +105,10 @@ class Space:
 
     def default_point(self) -> dict[str, Any] | None:
         """The defaults' searched values, if the space includes them."""
-        default = self.paper_settings(self.settings({}))
+        default = self.default_settings(self.settings({}))
 
-        def choose(key: str, domain: list[Any] | Range) -> Any:
-            value = default.get(key.rpartition(".")[2])
-            inside = (
-                value in domain
-                if isinstance(domain, list)
-                else value is not None and domain.low <= value <= domain.high
-            )
-            return value if inside else None
-
-        params = self.draw(choose)
-        return None if None in params.values() else params
+        params = self.draw(lambda key, domain: default.get(key.rpartition(".")[2]))
+        return params if all(value in self.dimensions[key] for key, value in params.items()) else None
 
     def grid(self) -> list[dict[str, Any]] | None:
         """Every point, unless there is a range of real numbers or more than LARGEST_GRID points."""
@@ -137,6 +136,8 @@ class Space:
 
         for plain in varied(first, conditional=False):
             for params in varied(plain, conditional=True):
+                if absent := [key for key, value in self.settings(params).items() if value is None]:
+                    raise InputError(f"The space gives {absent[0]} the value None, which this model cannot take.")
                 check(self.settings(params))
 
     def as_json(self) -> dict[str, Any]:
@@ -156,7 +157,7 @@ class Space:
         return not unused and not any(other.endswith(f".{key}") for other in conditional)
 
     def _checked(self, key: str, domain: Any) -> list[Any] | Range:
-        """`domain` as choices or a range, in the type of the key's default."""
+        """`domain` as choices or a range, in the type of the key's default. None is a choice for any key."""
         plain = {known.rpartition(".")[2]: value for known, value in self.defaults.items()}
         condition, _, name = key.rpartition(".")
         conditions = {"", *(known.rpartition(".")[0] for known in self.defaults)}
@@ -170,8 +171,11 @@ class Space:
         def typed(value: Any) -> Any:
             if kind is float and type(value) is int:
                 return float(value)
-            if type(value) is not kind or (kind is float and not math.isfinite(value)):
-                raise InputError(f"The space gives {key} the value {value!r}; it must be {KINDS[kind]}.")
+            # A default of None says nothing of the other values' type.
+            fits = value is None or (type(value) in KINDS if plain[name] is None else type(value) is kind)
+            if not fits or (type(value) is float and not math.isfinite(value)):
+                rule = KINDS.get(kind, "a number, text, True, False or None")
+                raise InputError(f"The space gives {key} the value {value!r}; it must be {rule}.")
             return value
 
         if not isinstance(domain, Range):
@@ -179,6 +183,8 @@ class Space:
             if not choices:
                 raise InputError(f"The space gives {key} an empty list; name at least one value.")
             return choices
+        if plain[name] is None:
+            kind = int if type(domain.low) is type(domain.high) is int else float
         if kind not in (int, float):
             raise InputError(f"The space gives {key} a range, but it is not a number; list its choices.")
         low, high = typed(domain.low), typed(domain.high)

@@ -3,21 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ehr_models.protocol import Build, Dataset, Settings, Setup
 from ehr_models.storage import digest
 from studies.engine.jobs import ALWAYS, Job
 from studies.engine.space import Space
 
-if TYPE_CHECKING:
-    from studies.engine.report.evidence import View
+# From a `report.evidence.Evidence` to a model's own `report.content.Section`, or to None if it has nothing to show.
+View = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     """Training that many trials share. It runs once, and is cached under --out for other studies too."""
 
+    kind: str  # as MLflow's tag and the report name it
     name: str
     build: Callable[[Setup[Any]], Any]  # of a `Model` that need not predict or score
     settings: Settings
@@ -29,15 +30,15 @@ class Stage:
     def job(self) -> Job:
         key = digest(self.name, dict(self.settings), self.fingerprint, self.epochs, self.seed)
         return Job(
-            key=f"pretraining-{key}",
-            kind="pretraining",
+            key=f"{self.kind}-{key}",
+            kind=self.kind,
             name=self.name,
             build=self.build,
             settings=self.settings,
             seed=self.seed,
             epochs=self.epochs,
             train=self.train,
-            keep_above=ALWAYS,
+            keep_weights_above=ALWAYS,
         )
 
 
@@ -49,6 +50,7 @@ class Baseline:
     changes: Settings = field(default_factory=dict)
     epochs: int | None = None  # default: the study's
     seeded: bool = True  # False if every seed gives the same model
+    label: str = ""  # in the report; default: its name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +62,8 @@ class Study:
     trials: int = 30  # these three stand unless a flag says otherwise
     epochs: int = 20
     final_seeds: int = 5
-    first: Sequence[Settings] = ()  # points to try right after the defaults
-    doubt: Callable[[Settings], float] = lambda settings: 0  # a pruned grid starts where this is lowest
+    first: Sequence[Settings] = ()  # points to try right after the defaults, or at the start of a grid
+    defaults_from: str = ""  # whose setting the defaults are, such as "paper"
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     stage: Callable[[Settings], Stage | None] = lambda settings: None
     facts: Mapping[str, Any] = field(default_factory=dict)  # what else the results depend on, such as the task
@@ -71,7 +73,16 @@ class Study:
     weight_bytes: int = 0  # roughly the size of one model's weights, where that could fill a disk
     export_bytes: int = 0  # what a saved model holds beside them, such as a language model
     export: Callable[[Settings, Path, Path], None] | None = None  # saves settings and weights as a model in a folder
-    views: Sequence["View"] = ()  # the report's sections that are particular to this model
+    views: Sequence[View] = ()  # the report's sections that are particular to this model
+
+    @property
+    def default_arm(self) -> str:
+        """The name under which the defaults are scored on test."""
+        return f"{self.defaults_from or 'default'}_setting"
+
+    @property
+    def default_label(self) -> str:
+        return f"{self.defaults_from}'s setting" if self.defaults_from else "default setting"
 
     def job(self, settings: Settings, seed: int, *, build: Build | None = None, **details: Any) -> Job:
         """A job that trains and validates on this study's data."""

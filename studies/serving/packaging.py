@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ehr_models.trained.folder import save_trained
-from studies.engine.mlflow_link import prepare_mlflow
-from studies.engine.provenance import ROOT
-from studies.engine.upload import package_files
+from studies.engine.execution.upload import package_files
+from studies.engine.storage.provenance import ROOT
+from studies.engine.tracking.client import prepare_mlflow
 
 TRAINED = "trained"  # the folder of `ehr_models.trained`, within the model's
 ENTRY = Path(__file__).with_name("pyfunc_model.py")

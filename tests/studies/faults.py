@@ -18,9 +18,10 @@ from urllib.parse import quote
 from optuna.trial import TrialState
 
 from ehr_models.storage import digest
-from studies.engine.folder import Folder
-from studies.engine.record import Record
+from studies.engine.execution.stopping import has_plateaued
 from studies.engine.run import run_study
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record
 from tests import servers
 from tests.studies import toy
 from tests.studies.inline import inline
@@ -222,5 +223,6 @@ class Audit:
             if run := runs.get(one.data.tags["record_id"]):
                 steps = sorted(metric.step for metric in client.get_metric_history(one.info.run_id, "seconds"))
                 assert steps == list(range(1, len(run.curve) + 1)), f"{run.id} has the steps {steps}"
-                assert run.state == "pruned" or len(steps) == run.epochs
+                levelled = run.kind != "final" and run.curve and has_plateaued(run.curve, run.best_epoch)
+                assert run.state == "pruned" or len(steps) == run.epochs or levelled
                 assert one.data.tags["trial_state" if run.kind == "trial" else "state"] == run.state

@@ -7,9 +7,9 @@ import threading
 from contextlib import contextmanager
 from unittest import mock
 
-from studies.engine.loop import Pack
-from studies.engine.session import Session
-from studies.engine.tracking import Mirror
+from studies.engine.execution.loop import TrainerGroup
+from studies.engine.session.session import Session
+from studies.engine.tracking.mirror import Mirror
 
 
 class InlineWorkers:
@@ -19,20 +19,20 @@ class InlineWorkers:
         self.thread.start()
 
     def serve(self):
-        pack, reports, lock, dispatcher = Pack("cpu"), [], self.session.lock, self.session.dispatcher
+        trainers, reports, lock, dispatcher = TrainerGroup("cpu"), [], self.session.lock, self.session.dispatcher
         try:
             dispatcher.packing.open("inline", on_gpu=self.packed)
             while not self.closing:
                 with lock:
                     orders = dispatcher.receive("inline", reports)
                     dispatcher.assign("inline", orders, gpus=int(self.packed))
-                    pack.remove(orders.stop)
+                    trainers.remove(orders.stop)
                     for assignment in orders.start:
-                        pack.add(assignment)
-                    if not pack.members:
+                        trainers.add(assignment)
+                    if not trainers.by_key:
                         lock.notify_all()
                         lock.wait(0.005)
-                reports = pack.advance()
+                reports = trainers.advance()
         except Exception as error:
             with lock:
                 self.error = error

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from studies.engine.record import Run
 from studies.engine.report.evidence import Evidence
 from studies.engine.space import Space
+from studies.engine.storage.record import Run
 from studies.engine.study import Study
 
 
@@ -17,6 +17,6 @@ def trial(params, score, state="complete", objective="auroc", **curves):
 
 def evidence_of(searched, trials):
     for number, run in enumerate(trials):
-        run.id, run.name = f"trial-{number}", f"trial {number}: settings"
+        run.id, run.label = f"trial-{number}", f"trial {number}"
     study = Study(model="Made up", build=None, data=None, space=Space(trials[0].settings, searched))
     return Evidence(study=study, objective=trials[0].objective, runs=trials)

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from ehr_models.data.adni_synthetic import write_adni
 from ehr_models.errors import InputError
-from studies.engine.folder import Folder
-from studies.engine.record import Record
-from studies.experiment_parts.catalogue import EXPERIMENTS
-from studies.experiment_parts.maps import centres
-from studies.experiment_parts.models import RIVALS
-from studies.ipdm_experiments import Experiment, ModelName, Options, run_experiments
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record
+from studies.ipdm.experiments.catalogue import EXPERIMENTS
+from studies.ipdm.experiments.maps import centres
+from studies.ipdm.experiments.methods import RIVALS
+from studies.ipdm.experiments.options import ModelName
+from studies.ipdm_experiments import Experiment, Options, run_experiments
 from tests.ehr_models.ipdm.miniature import SMALL, save_model
 from tests.ehr_models.ipdm.test_rivals import endpoint
 from tests.studies.inline import inline

@@ -9,8 +9,8 @@ from ehr_models.errors import InputError
 from ehr_models.ipdm.settings import PAPER_RATES
 from ehr_models.protocol import silent
 from studies import ipdm_search
-from studies.engine.record import Record
 from studies.engine.run import run_study
+from studies.engine.storage.record import Record
 from tests.ehr_models.ipdm.miniature import SMALL, save_model
 from tests.studies.inline import inline
 

@@ -26,7 +26,7 @@ def test_the_outcome_names_the_study_and_guides_the_history_baseline(tmp_path):
 def test_without_labs_nothing_of_theirs_is_searched(tmp_path):
     made = study(options(tables(tmp_path, labs=False)), silent)
     assert "hidden_size" not in made.space.dimensions
-    assert made.stage(made.space.settings({})) is made.stage(made.space.paper_settings({})) is None
+    assert made.stage(made.space.settings({})) is made.stage(made.space.default_settings({})) is None
     assert made.baselines.keys() == {"history", "frequency"}
     (tmp_path / "space.toml").write_text("hidden_size = [100, 200]")
     with pytest.raises(InputError, match="hidden_size, which has no effect"):

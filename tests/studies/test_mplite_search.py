@@ -10,8 +10,8 @@ import pytest
 
 from ehr_models.data.synthetic import DEMO, write_mimic
 from studies import mplite_search
-from studies.engine.record import Record
 from studies.engine.run import run_study
+from studies.engine.storage.record import Record
 from tests.studies.inline import inline
 
 ROOT = Path(__file__).parents[2]

@@ -15,9 +15,9 @@ from ehr_models.data.synthetic import write_mimic
 from ehr_models.errors import InputError
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.model import MPLite
-from studies.engine.record import Record, Run
+from studies.engine.storage.record import Record, Run
+from studies.mplite.table.published import _table
 from studies.mplite_table import Options, run_table
-from studies.table_parts.published import _table
 from tests.studies.inline import inline
 
 SMALL = {"backbone": ("gru",), "seeds": 2, "epochs": 1}
@@ -89,10 +89,10 @@ def test_arms_are_tuned_on_validation_with_equal_budgets(tmp_path, data, monkeyp
         trials = [run for run in runs(tmp_path, "trial") if run.settings["lab_input"] == arm]
         assert len(trials) == 3
         assert not any(run.test for run in trials)
-        assert only(summary["cells"], arm=arm)["settings"] == max(trials, key=lambda run: run.merit).settings
+        assert only(summary["cells"], arm=arm)["settings"] == max(trials, key=lambda run: run.sort_key).settings
 
     # The later trials are made to look best, yet a smaller budget must not reach them.
-    monkeypatch.setattr(Run, "merit", property(lambda run: (run.number, 0)))
+    monkeypatch.setattr(Run, "sort_key", property(lambda run: (run.number, 0)))
     assert 0.01 not in {cell["settings"].get("lr") for cell in table(tmp_path, tune=3, **flags)["cells"]}
     smaller = table(tmp_path, tune=1, controls=True, **flags)
     assert {cell["settings"]["lr"] for cell in smaller["cells"] if cell["arm"]} == {0.01}

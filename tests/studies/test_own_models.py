@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from ehr_models.data.synthetic import write_mimic
-from studies.engine.record import Record
+from studies.engine.storage.record import Record
 
 PAGE = (Path(__file__).parents[2] / "docs/own-models.md").read_text()
 SCRIPTS = {name: script for script, name in re.findall(r'```python\n("""(\w+\.py):.*?)```', PAGE, re.DOTALL)}

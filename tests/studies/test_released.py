@@ -1,13 +1,14 @@
 """Everything that a user of a release stored goes on working: see `tests.studies.released`."""
 
 import json
+import shutil
 import tarfile
 
 import pandas as pd
 import pytest
 
-from studies.engine.folder import Folder
-from studies.engine.record import Record
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record
 from tests import servers
 from tests.studies import faults, released
 
@@ -81,6 +82,8 @@ def test_a_new_server_gets_its_results_and_none_of_the_users_files(home):
         predictions.to_csv(place / "mine.csv")
         predictions.to_latex(place / "mine.tex")
         predictions.plot(y="probability").figure.savefig(place / "mine.pdf")
+    for path in list(folder.exports.glob("test_scores.*")):
+        shutil.copy(path, path.with_stem("for_paper"))
     python(home, "-m studies.cli sync --name mplite --tracking-uri sqlite:///new.db")
     sent = {path.name for path in (home / "mlruns").rglob("*.*")}
-    assert ours <= sent and not {"mine.csv", "mine.tex", "mine.pdf"} & sent
+    assert ours <= sent and not [name for name in sent if name.startswith(("mine.", "for_paper."))]

@@ -7,8 +7,8 @@ import pytest
 from ehr_models.errors import InputError
 from studies import mplite_search
 from studies.commands import describe, predict, rerun
-from studies.engine.inventory import Inventory
 from studies.engine.run import run_study
+from studies.engine.storage.inventory import Inventory
 from tests.studies import toy
 from tests.studies.inline import inline
 from tests.studies.serving import winners
@@ -28,7 +28,7 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     "name",
-    ["checkpoints/epoch3.pt", "model/net.py", "exports/a.csv", "weights/w", "private/x", "report.html", "summary.json"],
+    ["checkpoints/epoch3.pt", "model/net.py", "exports/a.csv", "weights/w", "private/x", "report.html", "study.log"],
 )
 def test_a_folder_that_is_no_study_is_left_as_it_is(tmp_path, name):
     plant(tmp_path / "exp1", name)
@@ -51,6 +51,8 @@ def test_other_files_may_lie_in_a_studys_folder(tmp_path):
     with inline():
         run_study(toy.Options(out=tmp_path, trials=1, final_seeds=0), toy.study)
     assert [(tmp_path / "study" / name).read_text() for name in names] == [MINE] * len(names)
+    written = [*tmp_path.glob("study/private/*.*"), *tmp_path.glob("study/weights/*"), *tmp_path.glob("cache/*.zip")]
+    assert len(written) == 5 and {path.stat().st_mode & 0o777 for path in written} == {0o600}
 
 
 def test_an_inventory_replaces_and_removes_only_what_it_lists(tmp_path):

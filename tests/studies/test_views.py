@@ -1,7 +1,7 @@
 import pytest
 
-from studies.ipdm_views import expert_load, gate, templates
-from studies.mplite_views import decay_schedules
+from studies.ipdm.views import expert_load, gate, templates
+from studies.mplite.views import decay_schedules
 from tests.studies.made_up import evidence_of, trial
 
 

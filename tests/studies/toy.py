@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ehr_models.adam import Adam
 from ehr_models.metrics import ClassTargets
+from ehr_models.nn.adam import Adam
 from ehr_models.protocol import Dataset
 from ehr_models.storage import digest
 from ehr_models.training import TorchModel, Untrained, epoch_seed
@@ -97,7 +97,15 @@ def study(options, progress):
 
     def warm_start(settings):
         own = DEFAULTS | {"width": settings["width"], "lr": 0.001, "pause": settings["pause"]}
-        return Stage(name="Warm start", build=Toy, settings=own, train=train, fingerprint=fingerprint, epochs=3)
+        return Stage(
+            kind="pretraining",
+            name="Warm start",
+            build=Toy,
+            settings=own,
+            train=train,
+            fingerprint=fingerprint,
+            epochs=3,
+        )
 
     return Study(
         model="Toy",

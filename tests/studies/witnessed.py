@@ -14,8 +14,8 @@ import numpy as np
 
 from ehr_models.storage import cached, digest
 from studies.engine.command import launch
-from studies.engine.finals import final_seeds
-from studies.engine.search import seed_for
+from studies.engine.evaluation.arms import final_seeds
+from studies.engine.tuning.search import seed_for
 from tests.studies import toy
 
 PHASES = {seed_for(0, "finalist", number): "finalist" for number in range(3)} | dict.fromkeys(

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ehr_models.data.records import Records
+from ehr_models.data.tabular.encoding import fit_columns
+from ehr_models.data.tabular.records import Records
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import from_pretrained
-from ehr_models.ipdm.columns import fit_columns
+from ehr_models.ipdm.language_model import from_pretrained
 from ehr_models.ipdm.prompts import say
-from ehr_models.precision import has_bf16
+from ehr_models.nn.precision import has_bf16
 from ehr_models.protocol import Setup
 from ehr_models.training import Untrained
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ehr_models.ipdm.baselines import Baseline, Predict
-from ehr_models.ipdm.columns import fit_columns, numeric
+from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.ipdm.rivals.baselines import Fitted, Predict
 
 
-class Classic(Baseline):
+class Classic(Fitted):
     @abstractmethod
     def estimator(self, inputs: int) -> Any: ...
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ehr_models.classifier import Classifier
 from ehr_models.data.arrays import ArraySplit
-from ehr_models.data.records import Records
-from ehr_models.dropout import Dropout
-from ehr_models.ipdm.columns import Column, fit_columns, numeric
+from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
+from ehr_models.data.tabular.records import Records
 from ehr_models.ipdm.prompts import say
+from ehr_models.nn.dropout import Dropout
 from ehr_models.protocol import Scores, Settings, Setup
 
 WORD_SIZE, UNITS = 50, 128

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ehr_models.dropout import Dropout
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn.dropout import Dropout
+from ehr_models.nn.linear import Linear
+from ehr_models.nn.segments import Segments
 
 HEADS = 4
 

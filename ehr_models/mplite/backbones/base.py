@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.samples import Histories, Vocabulary
 from ehr_models.protocol import Settings
 
 

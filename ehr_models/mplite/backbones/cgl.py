@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.graphs import Incidence, hold
 from ehr_models.mplite.backbones.layers import States, embedding
 from ehr_models.mplite.batches import Batch
 from ehr_models.mplite.icd_tree import CATEGORY, ROOT, tree_paths
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Histories, Vocabulary
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 
 LEVEL_SIZE, ATTENTION_SIZE = 32, 32

@@ -8,11 +8,11 @@ Shapes: W words.
 import torch
 from torch import Tensor
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import embedding
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 
 GAP_MONTHS = (1, 3, 6, 12)

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import States
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import CodeLayer, Linear
-from ehr_models.mplite.samples import Vocabulary
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn.linear import CodeLayer, Linear
+from ehr_models.nn.segments import Segments
 from ehr_models.protocol import Settings
 
 ATTENTION_SIZE = 128

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ehr_models.dropout import Dropout
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.attention import HEADS, TransformerLayer, whole_heads
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.graphs import Graph, Neighbourhood
 from ehr_models.mplite.backbones.layers import embedding
 from ehr_models.mplite.batches import Batch
 from ehr_models.mplite.icd_tree import CATEGORY, CODE, ROOT, SECTION, tree_paths
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.dropout import Dropout
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 
 

@@ -7,13 +7,13 @@ v_t = tanh(sum of the visit's g_i)        o = a GRU's last state
 import numpy as np
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.graphs import Graph
 from ehr_models.mplite.backbones.layers import States, embedding
 from ehr_models.mplite.batches import Batch
 from ehr_models.mplite.icd_tree import LEVELS, tree_paths
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 
 

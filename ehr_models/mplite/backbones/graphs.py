@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn.segments import Segments
 from ehr_models.ragged import offsets_of
 
 # A GPU adds up a row's entries one after another, so long rows are cut into pieces of this many.

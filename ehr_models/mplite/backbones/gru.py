@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import CodeLayer
-from ehr_models.mplite.recurrence import Recurrence
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.linear import CodeLayer
+from ehr_models.nn.recurrence import Recurrence
 from ehr_models.protocol import Settings
 
 

@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.attention import TransformerLayer, whole_heads
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.graphs import hold
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import CodeLayer, Linear
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.linear import CodeLayer, Linear
 from ehr_models.protocol import Settings
 
 MOST_VISITS = 50

@@ -8,12 +8,12 @@ Shapes: A ancestors in the batch.
 import torch
 from torch import Tensor
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.gram import GRAM
 from ehr_models.mplite.backbones.graphs import distinct, hold
 from ehr_models.mplite.batches import Batch
 from ehr_models.mplite.icd_tree import CATEGORY, CODE, tree_paths
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 
 

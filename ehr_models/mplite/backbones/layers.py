@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ehr_models.mplite.backbones.attention import on_grid
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.recurrence import Recurrence, by_step
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn.linear import Linear
+from ehr_models.nn.recurrence import Recurrence, by_step
+from ehr_models.nn.segments import Segments
 
 
 def embedding(n_rows: int, size: int) -> nn.Parameter:

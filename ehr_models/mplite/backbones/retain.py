@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ehr_models.dropout import Dropout
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import States, embedding
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Vocabulary
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn.dropout import Dropout
+from ehr_models.nn.linear import Linear
+from ehr_models.nn.segments import Segments
 from ehr_models.protocol import Settings
 
 

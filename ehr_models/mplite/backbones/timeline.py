@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ehr_models.dropout import Dropout
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.mplite.backbones.attention import attend
 from ehr_models.mplite.backbones.base import Backbone
 from ehr_models.mplite.backbones.layers import LastLSTM, embedding
 from ehr_models.mplite.batches import Batch
-from ehr_models.mplite.linear import Linear
-from ehr_models.mplite.samples import Vocabulary
+from ehr_models.nn.dropout import Dropout
+from ehr_models.nn.linear import Linear
 from ehr_models.protocol import Settings
 
 

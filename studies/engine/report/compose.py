@@ -7,16 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from ehr_models.metrics import ClassTargets
-from studies.engine.finals import WINNER, predictions_of
-from studies.engine.folder import Folder
-from studies.engine.report import binary, scores, space_checks, training_checks
+from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.content import Page, Section
-from studies.engine.report.evidence import Evidence, View
-from studies.engine.report.subgroups import subgroups
-from studies.engine.report.verdict import verdict
+from studies.engine.report.evidence import Evidence
+from studies.engine.report.sections import binary, scores, space_checks, training_checks
+from studies.engine.report.sections.subgroups import subgroups
+from studies.engine.report.verdict import headline_metric, verdict
 from studies.engine.report.words import counted, number, settings_text
-from studies.engine.search import Search
-from studies.engine.session import Session
+from studies.engine.session.session import Session
+from studies.engine.storage.answers import predictions_of
+from studies.engine.storage.folder import Folder
+from studies.engine.study import View
+from studies.engine.tuning.search import Search
 
 FIRST_REFRESH_SECONDS = 30
 REFRESH_SHARE = 0.02  # of the driver's time
@@ -106,4 +108,4 @@ def _from_predictions(evidence: Evidence, folder: Folder) -> list[Section]:
         sections.append(binary.calibration(data.test, test_N, float(np.mean(data.train.targets.labels))))
         sections.append(binary.threshold(data.valid, valid_N, data.test, test_N))
     predictions = predictions_of(folder, [run.id for run in runs if run.state == "complete"])
-    return [*sections, subgroups(data.test, predictions, scores.headline_metric(summary))]
+    return [*sections, subgroups(data.test, predictions, headline_metric(summary))]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from studies.engine.record import Run, leaders
-from studies.engine.report.content import Panel, Section, Series
+from ehr_models.metrics import ERRORS, sign
+from studies.engine.report.content import Panel, Series
 from studies.engine.report.words import metric_name, number
+from studies.engine.storage.record import Run, leaders
 from studies.engine.study import Study
 
 
@@ -52,7 +53,12 @@ class Evidence:
     @property
     def sign(self) -> int:
         """Scores times this are better when higher."""
-        return -1 if self.objective == "loss" else 1
+        return sign(self.objective)
+
+    @property
+    def unit(self) -> float:
+        """What a change in the score is measured against: an error has the target's unit, and so its own size."""
+        return abs(self.score(self.winner)) or 1 if self.objective in ERRORS else 1
 
     @property
     def score_name(self) -> str:
@@ -64,7 +70,7 @@ class Evidence:
     def grouped(self, name_of: Callable[[Run], str | None]) -> dict[str, list[Run]]:
         """The scored trials that have a name. Groups and their trials come best first."""
         groups = defaultdict(list)
-        for run in sorted(self.scored, key=lambda run: run.merit, reverse=True):
+        for run in sorted(self.scored, key=lambda run: run.sort_key, reverse=True):
             if (name := name_of(run)) is not None:
                 groups[name].append(run)
         return dict(groups)
@@ -92,11 +98,3 @@ class Evidence:
             f"{number(self.score(runs[0]))} with {name} (best of {len(runs)})" for name, runs in [*groups.items()][:2]
         )
         return f"the best {self.score_name} is {first}, then {second}"
-
-
-# A model's own section of the report, or None if it has nothing to show. It is called once a trial is complete.
-View = Callable[[Evidence], Section | None]
-
-
-def short_name(run: Run) -> str:
-    return run.name.partition(":")[0]

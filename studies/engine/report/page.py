@@ -6,10 +6,10 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from studies.engine.folder import Folder
 from studies.engine.report.content import Page
 from studies.engine.report.figures import draw
 from studies.engine.report.tables import as_csv, as_latex, cell_text, markdown_text, text_columns
+from studies.engine.storage.folder import Folder
 
 SYNTHETIC = "SYNTHETIC data"
 

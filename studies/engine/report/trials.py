@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from studies.engine.folder import Folder
-from studies.engine.record import Record, Run
-from studies.engine.report.evidence import short_name
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record, Run
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,8 +20,8 @@ def trials_frame(study: str | Path) -> "pd.DataFrame":
     import pandas as pd
 
     folder = Folder(Path(study))
-    folder.read_manifest()
-    trials = _best_first([run for run in Record.in_file(folder.journal).runs if run.kind == "trial"])
+    with Record.reading(folder) as record:
+        trials = _best_first([run for run in record.runs if run.kind == "trial"])
     errors = [path.read_text("utf-8") if (path := folder.error(run.id)).exists() else "" for run in trials]
     return pd.DataFrame(trial_rows(trials)).assign(error=errors)
 
@@ -33,7 +32,7 @@ def trial_rows(trials: Sequence[Run]) -> list[dict[str, Any]]:
     searched = dict.fromkeys(key for run in trials for key in run.params)
     rows = []
     for run in _best_first(trials):
-        first = {"trial": short_name(run), "state": run.state}
+        first = {"trial": run.label, "state": run.state}
         first |= {f"valid_{metric}": run.valid.get(metric) for metric in metrics}  # type: ignore[misc]
         best_epoch = None if run.best_epoch is None else run.best_epoch + 1
         last = {"best_epoch": best_epoch, "epochs_run": len(run.curve), "seconds": run.seconds, "seed": run.seed}
@@ -43,4 +42,4 @@ def trial_rows(trials: Sequence[Run]) -> list[dict[str, Any]]:
 
 
 def _best_first(trials: Sequence[Run]) -> list[Run]:
-    return sorted(trials, key=lambda run: (run.state == "complete", run.merit if run.valid else ()), reverse=True)
+    return sorted(trials, key=lambda run: (run.state == "complete", run.sort_key if run.valid else ()), reverse=True)

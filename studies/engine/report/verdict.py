@@ -4,8 +4,20 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from studies.engine.report.scores import headline_metric, in_sentence
+from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.words import counted, gain_sentence, metric_name, number, settings_text
+
+
+def in_sentence(summary: Mapping[str, Any], arm: str) -> str:
+    label = summary["labels"][arm]
+    return f"the {label}" if arm in (WINNER, summary["default_arm"]) else f'the baseline "{label}"'
+
+
+def headline_metric(summary: Mapping[str, Any]) -> str:
+    """The objective, unless test leaves it undefined."""
+    test = summary["test"]
+    defined = [one for one in (summary["objective"], *test) if one in test and not math.isnan(test[one]["mean"])]
+    return (defined or list(test))[0]
 
 
 def verdict(summary: Mapping[str, Any]) -> list[str]:
@@ -32,11 +44,11 @@ def comparisons(summary: Mapping[str, Any]) -> list[str]:
     sentences, metric = [], headline_metric(summary)
     for name, scores in summary["baselines"].items():
         if name in summary["gains"]:
-            sentences.append(gain_sentence(summary["gains"][name][metric], in_sentence(name)))
+            sentences.append(gain_sentence(summary["gains"][name][metric], in_sentence(summary, name), metric))
         elif scores:
-            sentences.append(f"No gain over {in_sentence(name)}: it is the winner.")
+            sentences.append(f"No gain over {in_sentence(summary, name)}: it is the winner.")
         else:
-            sentences.append(f"No comparison with {in_sentence(name)}, which did not train to its end.")
+            sentences.append(f"No comparison with {in_sentence(summary, name)}, which did not train to its end.")
     return sentences
 
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from studies.engine.intervals import Interval, judge
+from ehr_models.metrics import ERRORS
+from studies.engine.evaluation.intervals import Interval, judge
 
 METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "f1": "F1", "weighted_f1": "weighted F1"}
+METRIC_NAMES |= {"rmse": "RMSE", "mae": "MAE", "r2": "R²"}
 
 
 def metric_name(metric: str) -> str:
@@ -51,21 +53,29 @@ def one_line(text: str, width: int | None = None) -> str:
     return text if width is None or len(text) <= width else text[: width - 1] + "…"
 
 
-def gain_sentence(gain: Interval, other: str) -> str:
+def in_points(metric: str) -> int:
+    """Differences are shown times this. An error's keep the target's unit."""
+    return 1 if metric in ERRORS else 100
+
+
+def gain_sentence(gain: Interval, other: str, metric: str) -> str:
     """
-    >>> gain_sentence({"mean": 0.012, "low": 0.003, "high": 0.021}, "the paper's setting")
+    >>> gain_sentence({"mean": 0.012, "low": 0.003, "high": 0.021}, "the paper's setting", "auroc")
     "Clear gain: +1.2 points over the paper's setting, 95% interval 0.3 to 2.1."
+    >>> gain_sentence({"mean": 2.5, "low": 1.25, "high": 3.75}, "the mean", "rmse")
+    'Clear gain: +2.5 (a fall in RMSE) over the mean, 95% interval 1.25 to 3.75.'
     """
     if math.isnan(gain["mean"]):
         return f"No comparison with {other}: these test patients leave the metric undefined."
-    outcome = judge(gain)
+    mean, low, high = (in_points(metric) * gain[key] for key in ("mean", "low", "high"))
     # A bound that decides the verdict must not be rounded to zero.
-    digits = 2 if 0 < min(abs(gain["low"]), abs(gain["high"])) < 0.0005 else 1
-    mean, low, high = (100 * gain[key] for key in ("mean", "low", "high"))
-    points, interval = f"{mean:+.{digits}f} points", f"95% interval {low:.{digits}f} to {high:.{digits}f}"
+    form, unit = ".2f" if 0 < min(abs(low), abs(high)) < 0.05 else ".1f", "points"
+    if metric in ERRORS:
+        form, unit = ".3g", f"(a {'fall' if mean > 0 else 'rise'} in {metric_name(metric)})"
+    size, interval = f"{mean:+{form}} {unit}", f"95% interval {low:{form}} to {high:{form}}"
     return {
-        "clear gain": f"Clear gain: {points} over {other}, {interval}.",
-        "clear loss": f"Clear loss: {points} against {other}, {interval}.",
-        "no clear gain": f"No clear gain over {other}: {points}, {interval}.",
-        "cannot tell": f"No clear gain over {other}: {points}, with too few patients or seeds for an interval.",
-    }[outcome]
+        "clear gain": f"Clear gain: {size} over {other}, {interval}.",
+        "clear loss": f"Clear loss: {size} against {other}, {interval}.",
+        "no clear gain": f"No clear gain over {other}: {size}, {interval}.",
+        "cannot tell": f"No clear gain over {other}: {size}, with too few patients or seeds for an interval.",
+    }[judge(gain)]

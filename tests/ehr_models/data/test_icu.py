@@ -6,7 +6,7 @@ import pytest
 
 from ehr_models.data.icu import load_icu
 from ehr_models.data.icu_synthetic import demo_folder, write_icu
-from ehr_models.data.icu_windows import VITALS
+from ehr_models.data.tabular.icu_windows import VITALS
 from ehr_models.errors import InputError
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehr_models.data import latest_labs
-from ehr_models.data.latest_labs import LARGEST_ITEM, LatestLabs
+from ehr_models.data.visits import latest_labs
+from ehr_models.data.visits.latest_labs import LARGEST_ITEM, LatestLabs
 from ehr_models.errors import InputError
 
 ITEMS = st.sampled_from([0, 9, 10, 50_800, LARGEST_ITEM])

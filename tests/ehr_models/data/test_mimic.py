@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from ehr_models.data.files.mimic import SUBJECT, find_download
 from ehr_models.data.groups import age_bands, age_in_years
-from ehr_models.data.mimic import SUBJECT, find_download
 from ehr_models.errors import InputError
 from tests.ehr_models.data.mimic_files import ordinary, write_download
 

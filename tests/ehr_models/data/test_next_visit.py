@@ -9,11 +9,11 @@ import duckdb
 import numpy as np
 import pytest
 
-from ehr_models.data.histories import fingerprint_of
-from ehr_models.data.mimic import find_download
-from ehr_models.data.mimic_timelines import read_timelines
+from ehr_models.data.files.mimic import find_download
 from ehr_models.data.next_visit import STRATIFY_BELOW, Source, load_next_visit, next_visit_data
 from ehr_models.data.synthetic import write_mimic
+from ehr_models.data.visits.histories import fingerprint_of
+from ehr_models.data.visits.mimic_timelines import read_timelines
 from ehr_models.errors import InputError
 from tests.ehr_models.data.mimic_files import Patient, ordinary, write_csv, write_download
 

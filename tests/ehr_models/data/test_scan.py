@@ -4,8 +4,8 @@ import zlib
 import duckdb
 import pytest
 
-from ehr_models.data import scan
-from ehr_models.data.scan import Column, connect, open_table
+from ehr_models.data.files import scan
+from ehr_models.data.files.scan import Column, connect, open_table
 from ehr_models.errors import InputError
 
 COLUMNS = [Column("id", "integer"), Column("at", "time"), Column("code", "text", optional=True)]

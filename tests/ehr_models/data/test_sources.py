@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ehr_models.data.next_visit import load_next_visit
-from ehr_models.data.sources import read_source
 from ehr_models.data.splits import SPLITS
+from ehr_models.data.visits.sources import read_source
 from ehr_models.errors import InputError
 from tests.ehr_models.data.mimic_files import Patient, ordinary, write_csv, write_download
 from tests.ehr_models.data.own_files import PATIENTS, as_meds, as_plain_tables, tables

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehr_models.data.subsets import with_features, with_training_share
+from ehr_models.data.tabular.subsets import with_features, with_training_share
 from ehr_models.protocol import Dataset
 from tests.ehr_models.ipdm.miniature import records
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ehr_models.data.icd import icd9_codes
+from ehr_models.data.codes.icd import icd9_codes
 from ehr_models.data.next_visit import load_next_visit
 from ehr_models.data.synthetic import DEMO, FULL_SIZE, demo_folder, write_mimic
 from ehr_models.errors import InputError

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from ehr_models.data.table import load_table
-from ehr_models.data.table_file import read_table
-from ehr_models.data.table_records import encode
+from ehr_models.data.tabular.reading import read_table
+from ehr_models.data.tabular.samples import encode
 from ehr_models.errors import InputError
 
 N = 150

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehr_models.data.table_columns import Table
+from ehr_models.data.tabular.columns import TextTable
 from ehr_models.errors import InputError
 
 
 def table(separator=",", **columns):
-    return Table("a.csv", pd.DataFrame(columns, dtype="string"), row_word="line", separator=separator)
+    return TextTable("a.csv", pd.DataFrame(columns, dtype="string"), row_word="line", separator=separator)
 
 
 @given(

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import transformers
 
-from ehr_models.data.records import Feature, Records
-from ehr_models.ipdm.columns import LEVELS
+from ehr_models.data.tabular.encoding import LEVELS
+from ehr_models.data.tabular.records import Feature, Records
 from ehr_models.ipdm.model import IPDM
 from ehr_models.ipdm.templates import STEMS
 from ehr_models.metrics import ClassTargets

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ehr_models.data.records import Feature
-from ehr_models.ipdm.baselines import BASELINES, BoostedTrees, Logistic, Majority
+from ehr_models.data.tabular.records import Feature
+from ehr_models.ipdm.rivals.baselines import BASELINES, BoostedTrees, Logistic, Majority
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Setup
 from tests.ehr_models.ipdm.miniature import records

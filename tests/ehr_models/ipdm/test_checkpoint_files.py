@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import load_checkpoint
+from ehr_models.ipdm.language_model import load_language_model
 from tests import servers
 from tests.ehr_models.ipdm.miniature import SMALL, save_model
 
@@ -30,7 +30,7 @@ def pickled(tmp_path):
 
 def test_its_weights_load(pickled):
     folder, weights = pickled
-    checkpoint = load_checkpoint(str(folder), "auto")
+    checkpoint = load_language_model(str(folder), "auto")
     assert checkpoint.head == "discriminator"
     assert torch.equal(checkpoint.words_VE, weights["electra.embeddings.word_embeddings.weight"])
 
@@ -43,7 +43,7 @@ def test_code_in_it_is_not_run(pickled, tmp_path):
     folder, weights = pickled
     torch.save(weights | {"extra": Code()}, folder / "pytorch_model.bin")
     with pytest.raises(InputError, match="could not be loaded"):
-        load_checkpoint(str(folder), "auto")
+        load_language_model(str(folder), "auto")
     assert not (tmp_path / "ran").exists()
 
 

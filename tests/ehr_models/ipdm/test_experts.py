@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from ehr_models.ipdm.mixture import collate
+from ehr_models.ipdm.language_model import load_language_model
+from ehr_models.ipdm.network.mixture import collate
 from ehr_models.ipdm.survey import survey
 from ehr_models.training import epoch_seed
 from tests.ehr_models.ipdm.miniature import SMALL, build, records, save_model
@@ -49,14 +49,14 @@ def test_an_expert_starts_as_the_checkpoint(tmp_path, kind, head, sizes):
     assert survey({"plm": plm}, split).head == model.config.head == head
     batch = batch_of(model, split, np.arange(12))
     assert not batch.real_RL.all()
-    expected = plain_scores(load_checkpoint(plm, head).model, model, batch)
+    expected = plain_scores(load_language_model(plm, head).model, model, batch)
     torch.testing.assert_close(model.network.expert_scores(batch), expected, atol=1e-4, rtol=1e-4)
     assert np.isfinite(model.train_epoch(0)["loss"])
 
 
 def test_one_expert_trains_like_plain_adamw_over_the_whole_vocabulary(electra, train, valid):
     model = build(electra, train, experts=1, weight_decay=0.5)
-    plain = deepcopy(load_checkpoint(electra, "auto").model)
+    plain = deepcopy(load_language_model(electra, "auto").model)
     decayed = [p for p in plain.parameters() if p.ndim > 1 and p is not plain.get_input_embeddings().weight]
     rest = [p for p in plain.parameters() if all(p is not one for one in decayed)]
     optimizer = torch.optim.AdamW([{"params": decayed}, {"params": rest, "weight_decay": 0}], 1e-3, weight_decay=0.5)
@@ -84,10 +84,10 @@ def test_attention_with_dropout_is_the_same_attention(bert, train):
 
 
 def test_training_leaves_the_shared_checkpoint_alone(bert, train):
-    shared = load_checkpoint(bert, "masked").model
+    shared = load_language_model(bert, "masked").model
     before = deepcopy(shared.state_dict())
     build(bert, train).train_epoch(0)
-    assert load_checkpoint(bert, "auto").model is shared
+    assert load_language_model(bert, "auto").model is shared
     torch.testing.assert_close(shared.state_dict(), before, atol=0, rtol=0)
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehr_models.ipdm.gate import choose, imbalance
+from ehr_models.ipdm.network.gate import choose, imbalance
 from tests.ehr_models.ipdm.miniature import build, records, trained
 
 

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from ehr_models.errors import Diverged, Hopeless
+from ehr_models.errors import Diverged, Pruned
 from ehr_models.ipdm.predictor import Predictor
 from ehr_models.ipdm.settings import PAPER
 from ehr_models.metrics import ClassTargets
@@ -138,7 +138,7 @@ def test_a_loss_that_is_not_finite_is_divergence(electra, train, experts):
 @pytest.mark.parametrize(("lr", "steps"), [(1e-7, 0), (0.5, 20)])
 def test_hopeless_rates_stop_early_in_the_first_epoch(electra, lr, steps):
     model = build(electra, records(800), lr=lr, prunable=True)
-    with pytest.raises(Hopeless):
+    with pytest.raises(Pruned):
         model.train_epoch(0)
     assert copied(model.state())["adam.steps.gate.weights_2DN"] == steps
 

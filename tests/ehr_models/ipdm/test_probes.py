@@ -5,14 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import entropy, spearmanr
 
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from ehr_models.ipdm.probes import NumberTargets, embeddings, guesses
+from ehr_models.ipdm.language_model import load_language_model
+from ehr_models.ipdm.probes import GuessTargets, embeddings, guesses
 from ehr_models.ipdm.prompts import say
 from tests.ehr_models.ipdm.miniature import build
 
 
 def test_probes_read_what_transformers_computes_for_the_written_prompt(bert, train, valid):
-    model, checkpoint = build(bert, train, experts=1, template="patient will : {class}"), load_checkpoint(bert, "auto")
+    model, checkpoint = (
+        build(bert, train, experts=1, template="patient will : {class}"),
+        load_language_model(bert, "auto"),
+    )
     guessed, embedded = (
         guesses(["age", "oxygen level"], model, valid)["guesses"],
         embeddings(model, valid)["embeddings"],
@@ -35,7 +38,7 @@ def test_probes_read_what_transformers_computes_for_the_written_prompt(bert, tra
 def test_the_measures_follow_their_definitions(seed, count):
     random = np.random.default_rng(seed)
     truth, guess = np.append(random.integers(4, size=count), [0, 3]).astype(float), random.normal(size=(count + 2, 2))
-    scores = NumberTargets(truth).scores(guess)
+    scores = GuessTargets(truth).scores(guess)
     for prefix, column in zip(("", "shuffled_"), guess.T, strict=True):
         guessed, true = ((one - one.min() + 1e-5) / (one.max() - one.min()) for one in (column, truth))
         assert scores[f"{prefix}distance"] == pytest.approx(sum(guessed * np.log(guessed / true)))
@@ -44,4 +47,4 @@ def test_the_measures_follow_their_definitions(seed, count):
 
 
 def test_a_constant_guess_has_no_score():
-    assert np.isnan([*NumberTargets(np.arange(5.0)).scores(np.ones((5, 2))).values()]).all()
+    assert np.isnan([*GuessTargets(np.arange(5.0)).scores(np.ones((5, 2))).values()]).all()

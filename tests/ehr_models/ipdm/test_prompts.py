@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ehr_models.data.records import Feature
+from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.data.tabular.records import Feature
 from ehr_models.errors import InputError
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from ehr_models.ipdm.columns import fit_columns, numeric
+from ehr_models.ipdm.language_model import load_language_model
 from ehr_models.ipdm.predictor import Description
 from ehr_models.ipdm.prompts import Frame, say, tokenise
 from ehr_models.ipdm.settings import PAPER, PAPER_RATES, check_settings
@@ -19,7 +19,7 @@ def prompt_of(plm, split, sample=0, **settings):
     """A sample's tokens, and those that the head reads."""
     prompts = Description.fit({"plm": plm, **settings}, split).prompts(split)
     tokens, read = prompts.padded(np.array([sample]), prompts.lengths_S[sample])
-    words = np.array(load_checkpoint(plm, "auto").tokenizer.convert_ids_to_tokens(tokens[0].tolist()))
+    words = np.array(load_language_model(plm, "auto").tokenizer.convert_ids_to_tokens(tokens[0].tolist()))
     return " ".join(words), words[read[0]].tolist()
 
 
@@ -47,7 +47,7 @@ def test_the_other_heads_read_a_mask_or_the_start(bert, known):
 @pytest.mark.parametrize("task", STEMS)
 @pytest.mark.parametrize("plm", ["electra", "bert"])
 def test_the_18_variants_of_every_stem_differ_as_tokens(request, plm, task):
-    checkpoint = load_checkpoint(request.getfixturevalue(plm), "auto")
+    checkpoint = load_language_model(request.getfixturevalue(plm), "auto")
     frames = [Frame.of(checkpoint, template, ("live", "die")) for template in templates(task)]
     assert len({tuple(frame.ending) for frame in frames}) == 18 * len(STEMS[task])
     slots = checkpoint.tokenizer.convert_tokens_to_ids(["live", "die"] if plm == "electra" else ["[MASK]"])

@@ -1,8 +1,8 @@
 import pytest
 
 from ehr_models.data.table import load_table
-from ehr_models.errors import Hopeless
-from ehr_models.ipdm.baselines import BoostedTrees, Logistic
+from ehr_models.errors import Pruned
+from ehr_models.ipdm.rivals.baselines import BoostedTrees, Logistic
 from ehr_models.ipdm.rivals.chat import LocalChat
 from ehr_models.protocol import Setup
 from tests.ehr_models.ipdm.miniature import build
@@ -31,7 +31,7 @@ def test_a_real_chat_model_answers_alike_alone_and_in_a_batch(stays):
 
 
 def test_the_papers_highest_rate_is_hopeless(stays):
-    with pytest.raises(Hopeless):
+    with pytest.raises(Pruned):
         build(TINY, stays.train, wording="levels", lr=0.5, prunable=True).train_epoch(0)
 
 

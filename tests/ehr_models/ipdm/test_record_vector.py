@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ehr_models.data.records import Feature
-from ehr_models.ipdm.columns import fit_columns, numeric
+from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.data.tabular.records import Feature
+from ehr_models.ipdm.network.record_vector import RecordVector
 from ehr_models.ipdm.predictor import Predictor
-from ehr_models.ipdm.record_vector import RecordVector
 from tests.ehr_models.ipdm.miniature import build, records, trained
 
 

@@ -11,7 +11,7 @@ from ehr_models.ipdm.rivals.chat import RemoteChat, parse
 from ehr_models.ipdm.rivals.classic import SVM, RandomForest
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Setup
-from studies.experiment_parts.models import RIVALS
+from studies.ipdm.experiments.methods import RIVALS
 from tests.ehr_models.ipdm.miniature import records
 
 CLASSES = ("low", "middle", "high")

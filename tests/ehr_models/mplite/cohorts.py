@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ehr_models.data.visits.samples import Histories, LabPool, Vocabulary
 from ehr_models.metrics import ClassTargets, CodeTargets
-from ehr_models.mplite.samples import Histories, LabPool, Vocabulary
 from ehr_models.protocol import Setup
 from ehr_models.ragged import Ragged, offsets_of
 

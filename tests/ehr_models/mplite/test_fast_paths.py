@@ -14,18 +14,18 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from ehr_models.adam import Adam
-from ehr_models.dropout import Dropout
 from ehr_models.errors import SlowPath
-from ehr_models.mplite import recurrence
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.batches import Batcher
 from ehr_models.mplite.fitting import cross_entropies
-from ehr_models.mplite.linear import LARGE_PRODUCT, Linear
 from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.pretraining import LabPretraining
-from ehr_models.mplite.recurrence import Recurrence
-from ehr_models.mplite.segments import Segments
+from ehr_models.nn import recurrence
+from ehr_models.nn.adam import Adam
+from ehr_models.nn.dropout import Dropout
+from ehr_models.nn.linear import LARGE_PRODUCT, Linear
+from ehr_models.nn.recurrence import Recurrence
+from ehr_models.nn.segments import Segments
 from ehr_models.protocol import Setup
 from ehr_models.ragged import Ragged, offsets_of
 from ehr_models.training import epoch_seed
@@ -254,7 +254,7 @@ def test_where_the_kernels_do_not_compile_their_twin_trains(device, monkeypatch)
         raise subprocess.CalledProcessError(1, "gcc")
 
     monkeypatch.setitem(
-        sys.modules, "ehr_models.mplite.recurrence_cuda", SimpleNamespace(Sweeps=SimpleNamespace(apply=fail))
+        sys.modules, "ehr_models.nn.recurrence_cuda", SimpleNamespace(Sweeps=SimpleNamespace(apply=fail))
     )
     monkeypatch.setattr(recurrence, "_kernel_problem", recurrence._kernel_problem.__wrapped__)
     setup = replace(cohorts.setup(cohorts.histories(0)), device=device)

@@ -5,17 +5,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.mplite import predictor
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.baselines import History
-from ehr_models.mplite.history_head import merit
+from ehr_models.mplite.history_head import ranking_score
 from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.network import LAB_INPUTS
 from ehr_models.mplite.past import counted_past, mentions
 from ehr_models.mplite.predictor import Predictor, resident
-from ehr_models.mplite.samples import Vocabulary
 from ehr_models.mplite.settings import check_settings
 from ehr_models.ragged import Ragged
 from tests.ehr_models.mplite import cohorts
@@ -106,7 +106,7 @@ def test_an_outcome_starts_from_its_own_codes():
 
 def test_the_ranking_favours_low_recurrence_only_among_likely_codes():
     chances, rates = torch.tensor([0.3, 0.35, 0.1, 0.001]), torch.tensor([0.1, 0.8, 0.8, 0.01])
-    assert merit(chances.logit(), rates.logit()).argsort(descending=True).tolist() == [0, 1, 2, 3]
+    assert ranking_score(chances.logit(), rates.logit()).argsort(descending=True).tolist() == [0, 1, 2, 3]
 
 
 def test_ranked_codes_carry_the_networks_probabilities():

@@ -85,7 +85,7 @@ def test_a_gpu_agrees_with_the_cpu(task, fast):
 
 @pytest.mark.gpu
 def test_replayed_steps_draw_new_dropout_masks():
-    from ehr_models.replay import Replayed
+    from ehr_models.nn.replay import Replayed
 
     drawn = torch.zeros(6, 50, device="cuda")
 

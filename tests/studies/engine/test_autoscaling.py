@@ -7,8 +7,8 @@ import json
 
 import pytest
 
-from ehr_models.ipdm.checkpoint import load_checkpoint
-from studies.engine.record import Record
+from ehr_models.ipdm.language_model import load_language_model
+from studies.engine.storage.record import Record
 from studies.ipdm_search import DEMO_PLM
 from tests.studies import clusters, faults
 
@@ -33,7 +33,7 @@ def exhaustive(*values):
 def test_a_search_of_real_data_runs_from_zero_workers(real_data, search, version):
     data, flags = SEARCHES[search]
     if search == "ipdm-search":
-        load_checkpoint(DEMO_PLM, "auto")  # the cluster has no network
+        load_language_model(DEMO_PLM, "auto")  # the cluster has no network
     with clusters.cluster(autoscaler=version, node={"CPU": 1}) as cluster:
         assert not cluster.workers()
         folder = cluster.home / "runs/study"

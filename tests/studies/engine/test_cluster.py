@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 
-from studies.engine.record import Record
+from studies.engine.storage.record import Record
 from tests import servers
 from tests.studies import faults
 

@@ -10,13 +10,13 @@ from unittest import mock
 import pytest
 import torch
 
-from ehr_models.devices import cuda_problem
 from ehr_models.errors import InputError
+from ehr_models.nn.devices import cuda_problem
 from studies.commands import status, submit
-from studies.engine import needs
+from studies.engine.execution.placement import Machine, Nodes, on_cluster, on_machine
 from studies.engine.options import RAY_JOB, RunOptions
-from studies.engine.placement import Machine, on_cluster, on_machine
 from studies.engine.run import run_study
+from studies.engine.storage import needs
 from tests import servers
 from tests.studies import faults, toy
 
@@ -61,6 +61,22 @@ def test_a_worker_fits_the_clusters_nodes(options, nodes, trial_bytes, expected)
 )
 def test_a_worker_fits_the_machine(machine, trial_bytes, expected):
     assert str(on_machine(RunOptions(), machine, trial_bytes)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "former", "trial_bytes", "wanted", "settled_for"),
+    [
+        ({}, WITH_GPUS, 0, "1 CPU and 1 GPU", "1 CPU"),
+        ({"gpus": 1}, WITH_GPUS, 0, "1 CPU and 1 GPU", "1 CPU and 1 GPU"),
+        ({}, LARGE, 20 * GB, "10 CPU and 20.4 GB", "4 CPU and 8.0 GB"),
+    ],
+)
+def test_a_study_makes_do_with_the_nodes_that_it_has_until_a_better_comes(
+    options, former, trial_bytes, wanted, settled_for
+):
+    nodes, small = Nodes(RunOptions(**options), trial_bytes), {"small": SMALL}
+    history = (small | {"former": former}, 0), (small, 10), (small, 69), (small, 71), (small | {"new": former}, 300)
+    assert [nodes.placement(*moment).each for moment in history] == [wanted, wanted, wanted, settled_for, wanted]
 
 
 def test_a_trial_larger_than_the_machine_is_refused():

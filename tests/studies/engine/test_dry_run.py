@@ -14,12 +14,12 @@ import pytest
 from ehr_models.errors import InputError
 from ehr_models.protocol import silent
 from studies import ipdm_search, mplite_search
-from studies.engine.budget import Budget
-from studies.engine.folder import Folder
-from studies.engine.placement import WORKER_BYTES, Placement
+from studies.engine.evaluation.budget import Budget
+from studies.engine.execution.placement import WORKER_BYTES, Placement
 from studies.engine.plan import show_plan
-from studies.engine.record import Record
 from studies.engine.run import run_study, with_flags
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record
 from tests import servers
 from tests.studies import faults, toy
 from tests.studies.inline import inline
@@ -40,7 +40,7 @@ def test_it_shows_the_whole_budget_and_starts_nothing(tmp_path, capsys):
         *("lr: 0.0001 to 0.3, on a log", "width: 4, 8", "1 worker,", "8.0 GB of check"),
         f"at most {2 * 3 + 40 * 9 + 9 * 9 + 2 * 2 * 9 + 1} epochs",
         *("pretraining: 2 runs of up to 3", "trials: 40 runs of up to 9", "finalists: 9 runs of up to 9"),
-        *("winner, on test: 2 runs", "paper's setting, on test: 2 runs", "coin, on test: 1 run of up to 1 epoch"),
+        *("winner, on test: 2 runs", "default setting, on test: 2 runs", "coin, on test: 1 run of up to 1 epoch"),
     ):
         assert part in shown
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
@@ -72,6 +72,12 @@ def test_it_refuses_an_mlflow_that_cannot_be_written(tmp_path, uri):
     uri = uri.format(port=servers.free_ports(1)[0], file=__file__)
     with faults.no_route(), pytest.raises(InputError, match="MLflow cannot be written"):
         show_plan(toy.Options(out=tmp_path, tracking_uri=uri), toy.study)
+
+
+def test_a_search_that_is_limited_by_time_is_not_charged_for_every_trial():
+    options = toy.Options(trials=100_000, timeout=60)
+    study = toy.study(options, silent)
+    assert Budget.of(study, options).needs(study, options).result_bytes < 50e6
 
 
 @pytest.mark.parametrize(("weight_bytes", "jobs"), [(30 * 10**6, 64), (880 * 10**6, 18), (10**10, 2)])

@@ -80,3 +80,12 @@ def test_of_a_gpus_trials_only_those_that_hang_or_crash_fail(tmp_path):
         ("crash", "failed", 4): 2,
         ("none", "complete", 9): 2,
     }
+
+
+def test_actors_are_still_reused_once_the_first_node_has_changed_what_trials_ask_for():
+    with clusters.cluster() as cluster, cluster.submit_watched("--cpus", 1, "--final-seeds", 0) as job:
+        job.until(lambda: "waiting for a worker" in job.output)
+        cluster.add_node(cpus=4, memory=10**9)
+        job.ends_with(0)
+        seen = [one for one in cluster.witness.seen() if one["job"]]
+    assert (len({one["tune_trial"] for one in seen}), len({one["pid"] for one in seen})) == (8, 1)

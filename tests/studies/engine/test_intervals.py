@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import norm
 
 from ehr_models.metrics import ClassTargets, Targets
-from studies.engine.intervals import difference, estimates, judge
+from studies.engine.evaluation.intervals import difference, estimates, judge
 
 COMPARISONS, SEEDS = 1000, 5
 

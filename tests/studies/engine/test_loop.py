@@ -8,11 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from ehr_models.errors import Hopeless, InputError
+from ehr_models.errors import InputError, Pruned
 from ehr_models.mplite.model import MPLite
+from studies.engine.execution.loop import TrainerGroup
+from studies.engine.execution.stopping import has_plateaued
 from studies.engine.jobs import ALWAYS, Assignment, Job
-from studies.engine.loop import Pack
-from studies.engine.stopping import has_plateaued
 from tests.ehr_models.mplite import cohorts
 
 GPUS = [pytest.param(way, marks=pytest.mark.gpu) for way in ("cuda", "cuda fast")]
@@ -22,18 +22,18 @@ TRAIN, VALID = cohorts.histories(0), cohorts.histories(1)
 
 def job(key="a", seed=0, build=MPLite, epochs=6, **changes):
     settings = cohorts.SETTINGS | {"dropout": 0.3} | changes
-    names = {"key": key, "kind": "trial", "name": key, "objective": "loss", "keep_above": ALWAYS}
+    names = {"key": key, "kind": "trial", "name": key, "objective": "loss", "keep_weights_above": ALWAYS}
     return Job(build=build, settings=settings, seed=seed, epochs=epochs, train=TRAIN, valid=VALID, **names)
 
 
 def train(device, *assignments):
     """`device` is "cpu", "cuda", or "cuda fast" for --fast-gpu."""
-    pack, reports = Pack(device.split()[0]), {}
+    trainers, reports = TrainerGroup(device.split()[0]), {}
     for assignment in assignments:
         given = assignment if isinstance(assignment, Assignment) else Assignment(assignment)
-        pack.add(replace(given, fast_gpu=device.endswith("fast"), fast_cpu=True))
-    while pack.members:
-        for report in pack.advance():
+        trainers.add(replace(given, fast_gpu=device.endswith("fast"), fast_cpu=True))
+    while trainers.by_key:
+        for report in trainers.advance():
             reports.setdefault(report.key, []).append(report)
     return reports
 
@@ -106,14 +106,14 @@ def test_a_checkpoint_resumes_and_a_damaged_one_starts_again(device):
 
 
 def test_members_that_fall_due_together_are_checkpointed_in_turn(monkeypatch):
-    monkeypatch.setattr("studies.engine.loop.BYTES_SENT_PER_SECOND", 1)
-    pack, saved = Pack("cpu"), []
+    monkeypatch.setattr("studies.engine.execution.loop.BYTES_SENT_PER_SECOND", 1)
+    trainers, saved = TrainerGroup("cpu"), []
     for key in "abc":
-        pack.add(Assignment(job(key), checkpoint_seconds=1e-9))
+        trainers.add(Assignment(job(key), checkpoint_seconds=1e-9))
     for waited_enough in (True, False, True, True):
         if waited_enough:
-            pack.next_checkpoint = 0
-        saved.append([report.key for report in pack.advance() if report.checkpoint])
+            trainers.next_checkpoint = 0
+        saved.append([report.key for report in trainers.advance() if report.checkpoint])
     assert saved == [["a"], [], ["b"], ["c"]]
 
 
@@ -129,7 +129,7 @@ def test_each_mishap_ends_only_its_own_trial():
         "cpu",
         job("diverged", lr=1e38),
         job("failed", build=raising(KeyError("a bug"))),
-        job("pruned", build=raising(Hopeless())),
+        job("pruned", build=raising(Pruned())),
         job("refused", build=raising(InputError("no such model"))),
         job("complete"),
     )

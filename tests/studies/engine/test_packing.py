@@ -5,14 +5,14 @@ from dataclasses import replace
 import optuna
 import pytest
 
-from studies.engine.dispatch import Dispatcher, Orders
-from studies.engine.folder import Folder
-from studies.engine.jobs import Job, Report
-from studies.engine.packing import MOST_PER_GPU
-from studies.engine.record import Record
-from studies.engine.search import Search
-from studies.engine.sources import Source
-from studies.engine.timeouts import FIRST_EPOCH_SECONDS, LEAST_SECONDS, Clock, Deadline
+from studies.engine.execution.dispatch import Dispatcher, Orders
+from studies.engine.execution.packing import MOST_PER_GPU
+from studies.engine.execution.sources import JobSource
+from studies.engine.execution.timeouts import FIRST_EPOCH_SECONDS, LEAST_SECONDS, Clock, Deadline
+from studies.engine.jobs import Job, Update
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record
+from studies.engine.tuning.search import Search
 from tests.studies import toy
 
 
@@ -24,7 +24,7 @@ def make(tmp_path):
         options = toy.Options(out=tmp_path, **flags)
         made.append(new := Dispatcher(Record(optuna.storages.InMemoryStorage()), Folder(options.folder), options))
         job = Job(key="", kind="final", name="", build=toy.Toy, settings={}, seed=0, epochs=9, train=None)
-        new.sources = [Source([replace(job, key=str(number)) for number in range(jobs)], new.record)]
+        new.sources = [JobSource([replace(job, key=str(number)) for number in range(jobs)], new.record)]
         for name in groups:
             new.packing.open(name, on_gpu)
         return new
@@ -38,9 +38,9 @@ def step(dispatcher, rounds=1, **report):
     """Each group reports on its jobs and takes its orders. Returns how many each then holds."""
     groups = dispatcher.packing.groups
     for name in list(groups) * rounds:
-        orders = dispatcher.receive(name, [Report(key=key, **report) for key in groups[name].jobs])
+        orders = dispatcher.receive(name, [Update(key=key, **report) for key in groups[name].jobs])
         dispatcher.assign(name, orders, len(groups) * groups[name].on_gpu)
-        dispatcher.receive(name, [Report(key=key, state="handed back") for key in orders.hand_back])
+        dispatcher.receive(name, [Update(key=key, state="handed back") for key in orders.hand_back])
     return [len(group.jobs) for group in groups.values()]
 
 
@@ -100,6 +100,16 @@ def test_a_lost_workers_jobs_stay_together_once_and_have_their_last_try_alone(ma
     assert sorted(run.state for run in dispatcher.record.runs) == ["failed", "running", "running", "running"]
 
 
+def test_after_a_hang_each_job_has_one_epoch_alone_and_then_they_are_packed_again(make):
+    dispatcher, crowds = make(4, trials_per_gpu=4), []
+    step(dispatcher)
+    dispatcher.time_out("a", 5)
+    dispatcher.packing.open("a", on_gpu=True)
+    for number in range(9):
+        crowds += step(dispatcher, epochs={number: {"seconds": 1.0}})
+    assert crowds == [1, 0, 1, 0, 1, 0, 1, 4, 4]
+
+
 def test_by_default_a_run_may_take_far_longer_than_it_has_so_far():
     now = [0]
     deadline = Deadline(lambda: now[0], None)
@@ -114,6 +124,6 @@ def test_by_default_a_run_may_take_far_longer_than_it_has_so_far():
 
 def test_the_hours_that_a_driver_was_suspended_do_not_count(monkeypatch):
     readings = iter([0, 1, 7200, 7202])
-    monkeypatch.setattr("studies.engine.timeouts.time.monotonic", lambda: next(readings, 7202))
+    monkeypatch.setattr("studies.engine.execution.timeouts.time.monotonic", lambda: next(readings, 7202))
     clock = Clock()
     assert [clock(), clock(), clock()] == [1, 6, 8]

@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 
 from ehr_models.errors import InputError
 from studies.commands import sync
-from studies.engine import folder as folders
-from studies.engine.checkpoints import Checkpoints
-from studies.engine.command import StudyFailed
-from studies.engine.finals import final_seeds
-from studies.engine.folder import Folder, write_json
+from studies.engine.errors import StudyFailed
+from studies.engine.evaluation.arms import final_seeds
 from studies.engine.jobs import Job
-from studies.engine.record import Record
 from studies.engine.run import run_study
+from studies.engine.storage import folder as folders
+from studies.engine.storage.checkpoints import Checkpoints
+from studies.engine.storage.folder import Folder, write_json
+from studies.engine.storage.record import Record
 from tests import servers
 from tests.studies import faults, toy
 from tests.studies.inline import inline

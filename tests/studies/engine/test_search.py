@@ -5,10 +5,10 @@ import optuna
 import pytest
 
 from ehr_models.errors import InputError, SlowPath
-from studies.engine.command import StudyFailed
-from studies.engine.folder import Folder
-from studies.engine.record import Record, leaders
+from studies.engine.errors import StudyFailed
 from studies.engine.run import run_study
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record, leaders
 from tests.studies import toy
 from tests.studies.inline import inline
 
@@ -128,15 +128,15 @@ def test_the_same_name_with_a_difference_is_refused(search, change, named):
 
 
 def test_only_final_seeds_are_handed_the_test_split(search, monkeypatch):
-    from studies.engine.loop import Pack
+    from studies.engine.execution.loop import TrainerGroup
 
-    handed, add = set(), Pack.add
+    handed, add = set(), TrainerGroup.add
 
     def watch(pack, assignment):
         handed.add((assignment.job.kind, assignment.job.test is not None))
         add(pack, assignment)
 
-    monkeypatch.setattr(Pack, "add", watch)
+    monkeypatch.setattr(TrainerGroup, "add", watch)
     search(final_seeds=2, prune=False, trials=3)
     assert handed == {("pretraining", False), ("trial", False), ("finalist", False), ("final", True)}
 

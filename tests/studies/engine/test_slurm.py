@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from studies.engine.folder import Folder
+from studies.engine.storage.folder import Folder
 from tests import servers
 from tests.studies import faults
 

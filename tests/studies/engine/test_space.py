@@ -32,7 +32,7 @@ def test_a_models_own_settings_hold_only_for_it(tmp_path):
         {"model": "b", "size": 3, "heads": 2},
         {"model": "b", "size": 3, "heads": 4},
     ]
-    assert space.paper_settings(shown[2]) == {"model": "b", "lr": 0.1, "layers": 2, "size": 16, "heads": 4}
+    assert space.default_settings(shown[2]) == {"model": "b", "lr": 0.1, "layers": 2, "size": 16, "heads": 4}
 
 
 def test_the_default_point_is_the_papers():

@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 
 from studies.commands import status, sync
-from studies.engine.folder import FORMAT, Folder
-from studies.engine.record import Record
 from studies.engine.run import run_study
+from studies.engine.storage.folder import FORMAT, Folder
+from studies.engine.storage.record import Record
 from tests import servers
 from tests.studies import faults, toy
 from tests.studies.inline import inline

@@ -9,11 +9,11 @@ from urllib.parse import quote
 import pytest
 
 from studies.commands import sync
-from studies.engine.command import StudyFailed
-from studies.engine.folder import Folder
-from studies.engine.record import Record, leaders
+from studies.engine.errors import StudyFailed
 from studies.engine.run import run_study
-from studies.engine.tracking import Mirror
+from studies.engine.storage.folder import Folder
+from studies.engine.storage.record import Record, leaders
+from studies.engine.tracking.mirror import Mirror
 from tests import servers
 from tests.studies import faults, toy
 from tests.studies.inline import inline
@@ -48,7 +48,7 @@ def test_an_extended_study_keeps_only_its_leaders_weights_and_each_runs_own_prov
         assert tagged == {path.stem for path in tmp_path.glob("artifacts/**/trial-*.safetensors")}
         return tagged
 
-    with mock.patch("studies.engine.session.provenance", lambda: {"version.python": "old"}):
+    with mock.patch("studies.engine.session.session.provenance", lambda: {"version.python": "old"}):
         folder = run_toy(tmp_path, trials=3, **options)
     client = faults.mlflow_client(tmp_path)
     before = with_weights()

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from studies.engine import cluster
-from studies.engine.ray_internals import container_limits
+from studies.engine.execution import cluster
+from studies.engine.execution.ray_internals import container_limits
 from tests import servers
 from tests.studies import faults
 
@@ -73,16 +73,18 @@ def test_ray_finds_no_more_than_the_machine_has():
 
 
 def test_only_one_file_reaches_into_libraries():
-    marks = r"unittest|ray\._[a-z]|optuna\._|\._trial_id|\._study_id"
+    marks = r"unittest|ray\._[a-z]|optuna\._|\._staged|\._trial_id|\._study_id"
     found = ["grep", "-rlE", "--include=*.py", marks, "studies", "ehr_models", "mlflow_server"]
-    assert subprocess.check_output(found, cwd=servers.ROOT, text=True).split() == ["studies/engine/ray_internals.py"]
+    assert subprocess.check_output(found, cwd=servers.ROOT, text=True).split() == [
+        "studies/engine/execution/ray_internals.py"
+    ]
 
 
 @pytest.mark.slow
 def test_a_trial_that_hangs_fails_and_status_shows_its_last_epoch(tmp_path, witness):
     (tmp_path / "space.toml").write_text('fault = ["hang", "none"]')
     flags = "--space", tmp_path / "space.toml", *faults.EXHAUSTIVE, "--final-seeds", 0, "--cpus", 1
-    with faults.driver(tmp_path, witness, *flags, "--trial-timeout", 8) as driver:
+    with faults.driver(tmp_path, witness, *flags, "--trial-timeout", 4) as driver:
 
         def status():
             with faults.ehr_study("status", "--out", tmp_path) as command:
@@ -90,10 +92,15 @@ def test_a_trial_that_hangs_fails_and_status_shows_its_last_epoch(tmp_path, witn
 
         hung = driver.until(lambda: witness.seen("trial", 2))[0]
         driver.until(lambda: "trial 0: fault=hang: epoch 2 of 9, 0:00:0" in status())
-        assert "fault=hang reported no epoch for 8 s" in driver.ends_with(0)
+        assert "fault=hang reported no epoch for 4 s" in driver.ends_with(0)
     assert not faults.alive(hung["pid"])
     trials = json.loads((tmp_path / "study/summary.json").read_text())["trials"]
     assert trials == {"complete": 1, "pruned": 0, "diverged": 0, "failed": 1}
+
+    for timeout, tries in ((4, 1), (5, 2)):  # a longer limit is another chance
+        with faults.driver(tmp_path, witness, *flags, "--trial-timeout", timeout) as driver:
+            driver.ends_with(0)
+        assert [run.settings["fault"] for run in faults.Audit(tmp_path).record.runs].count("hang") == tries
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -24,9 +25,10 @@ from ehr_models.protocol import Setup
 from ehr_models.trained.codes import standard_codes
 from ehr_models.trained.folder import load_trained
 from studies import mplite_search
-from studies.engine.export import replacing_folder
-from studies.engine.mlflow_link import Link
-from studies.serving.mplite import export_mplite
+from studies.engine.export import export_winner
+from studies.engine.storage.folder import Folder
+from studies.engine.tracking.client import Client
+from studies.mplite.export import export_mplite
 from tests.ehr_models.mplite.backbones.toy import published
 from tests.servers import LOOPBACK, clean_environment, free_ports, running
 from tests.studies.serving.winners import raw_rows, search
@@ -151,18 +153,33 @@ def test_a_winner_is_saved_and_logged_once_and_a_new_one_replaces_it(tmp_path, v
     assert [(one.tags["record_id"], one.status) for one in (newer, older)] == [(one, "READY") for one in winners]
     assert older.metrics
     assert len(client.get_run(newer.source_run_id).outputs.model_outputs) == 2
-    with Link(None, tmp_path).reading() as link:
+    with Client(None, tmp_path).reading() as link:
         copy = link.download(f"runs:/{newer.source_run_id}/model", tmp_path / "copy")
     assert json.loads((copy / "origin.json").read_text())["record_id"] == winners[0]
 
 
-def test_a_failed_save_leaves_the_former_folder(tmp_path):
-    with replacing_folder(tmp_path / "model") as folder:
-        (folder / "file").write_text("first")
-    with pytest.raises(OSError, match="full"), replacing_folder(tmp_path / "model") as folder:
-        (folder / "file").write_text("second")
-        raise OSError("full")
-    assert [path.read_text() for path in tmp_path.glob("*/*")] == ["first"]
+def test_a_failed_save_leaves_the_former_model_and_an_edited_one_is_saved_again(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write_manifest(folder.claim({}))
+
+    def save(run_id, fails=False):
+        def export(settings, weights, model):
+            (model / "file").write_text(run_id)
+            if fails:
+                raise OSError("full")
+
+        export_winner(
+            SimpleNamespace(folder=folder), SimpleNamespace(export=export), SimpleNamespace(id=run_id, settings={})
+        )
+        return {path.name: path.read_text() for path in tmp_path.glob("*/file*")}
+
+    save("first")
+    with pytest.raises(OSError, match="full"):
+        save("second", fails=True)
+    assert save("first", fails=True) == {"file": "first"}
+    (folder.model / "file").write_text("edited")
+    assert not folder.model_files()
+    assert save("first") == {"file": "first", "file.yours-1": "edited"}
 
 
 @pytest.mark.parametrize("backbone", BACKBONES)

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ehr_models.data.records import Feature, Records
-from ehr_models.ipdm.columns import fit_columns
+from ehr_models.data.tabular.encoding import fit_columns
+from ehr_models.data.tabular.records import Feature, Records
 from ehr_models.metrics import ClassTargets
 from studies import ipdm_search, mplite_search
-from studies.engine.command import StudyFailed
-from studies.engine.record import Record
+from studies.engine.errors import StudyFailed
+from studies.engine.storage.record import Record
 from tests.studies.serving.winners import OUTLIER, RARE_CATEGORY, SECRET_FOLDER, search
 
 PLANTED = {

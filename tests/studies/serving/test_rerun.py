@@ -8,7 +8,7 @@ from ehr_models.errors import InputError
 from ehr_models.trained.folder import load_trained
 from studies import mplite_search
 from studies.commands.rerun import Options, rerun
-from studies.engine.record import Record
+from studies.engine.storage.record import Record
 from tests.servers import ROOT
 from tests.studies.serving.winners import search, write_visits
 

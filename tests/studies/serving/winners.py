@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from studies.engine.folder import Folder
 from studies.engine.run import run_study
+from studies.engine.storage.folder import Folder
 from tests.studies.inline import inline
 
 CODES = ["4280", "42823", "4019", "25000", "5849", "V4581", "0389", "E8801", "2724", "41401", "5990", "486"]

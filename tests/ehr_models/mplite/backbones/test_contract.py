@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.network import Network
-from ehr_models.mplite.recurrence import Recurrence
+from ehr_models.nn.recurrence import Recurrence
 from tests.ehr_models.mplite.backbones import toy
 
 pytestmark = pytest.mark.parametrize("variant", toy.VARIANTS)

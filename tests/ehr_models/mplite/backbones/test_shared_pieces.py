@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from ehr_models.errors import InputError
 from ehr_models.mplite.backbones.attention import HEADS, TransformerLayer, attend
-from ehr_models.mplite.segments import Segments
 from ehr_models.mplite.settings import check_settings
+from ehr_models.nn.segments import Segments
 from tests.ehr_models.mplite.backbones import toy
 
 LENGTHS = st.lists(st.integers(0, 5), min_size=1, max_size=6).filter(sum)

@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 import torch
 
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.metrics import CodeTargets
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.model import MPLite, resident
-from ehr_models.mplite.samples import Histories, Vocabulary
 from ehr_models.mplite.settings import paper_settings
 from ehr_models.protocol import Setup
 from ehr_models.ragged import Ragged, offsets_of

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from studies.engine.report.figures import draw
-from studies.engine.report.space_checks import edge_of, importance, isolation, slices
-from studies.engine.report.training_checks import accounting, budget, curve_flags
+from studies.engine.report.sections.space_checks import edge_of, importance, isolation, slices
+from studies.engine.report.sections.training_checks import accounting, budget, curve_flags
 from studies.engine.space import Range
 from tests.studies.made_up import evidence_of, trial
 
@@ -63,20 +63,15 @@ def test_isolation_compares_each_values_best_and_admits_unequal_tuning():
     assert "0.900 with on (best of 3), then 0.800 with off (best of 1), but" in finding
 
 
-@pytest.mark.parametrize(
-    ("score", "said"),
-    [
-        (lambda a, b, c: b, ["b explains more", "no two settings clearly interact"]),
-        (lambda a, b, c: (a - 0.5) * (c - 0.5), ["a and c interact", "c and a interact"]),
-    ],
-)
-def test_importance_finds_a_planted_effect(score, said):
+@pytest.mark.parametrize("objective", ["auroc", "loss"])
+@pytest.mark.parametrize("planted", "abc")
+def test_importance_finds_a_planted_effect(planted, objective):
     random = np.random.default_rng(0)
-    points = random.uniform(0.01, 1, (200, 3)).tolist()
-    trials = [trial(dict(zip("abc", one, strict=True)), score(*one) + random.normal(0, 0.03)) for one in points]
-    finding = importance(evidence_of(dict.fromkeys("abc", UNIT), trials)).finding
-    assert "200 trials" in finding
-    assert (any if "c interact" in said[0] else all)(part in finding for part in said)
+    points = [dict(zip("abc", one, strict=True)) for one in random.uniform(0.01, 1, (200, 3)).tolist()]
+    trials = [trial(point, point[planted] + random.normal(0, 0.03), objective=objective) for point in points]
+    section = importance(evidence_of(dict.fromkeys("abc", UNIT), trials))
+    assert f"Over 200 trials, the best quarter differ most from the rest in {planted}," in section.finding
+    assert section.figures[0].panels[0].series[0].x[0] > 80
     assert "too early" in importance(evidence_of(dict.fromkeys("abc", UNIT), trials[:5])).finding
 
 

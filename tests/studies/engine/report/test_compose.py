@@ -14,11 +14,11 @@ import pytest
 from ehr_models.errors import InputError
 from ehr_models.training import Untrained
 from studies.commands import compare
-from studies.engine.finals import Finalist
-from studies.engine.folder import Folder
+from studies.engine.evaluation.finalists import Finalist
 from studies.engine.report import compose
 from studies.engine.report.trials import trials_frame
 from studies.engine.run import run_study
+from studies.engine.storage.folder import Folder
 from studies.engine.study import Baseline
 from tests.studies import toy
 from tests.studies.inline import inline
@@ -129,8 +129,8 @@ def test_the_winner_is_chosen_by_its_reruns_not_by_its_luck():
     def finalist(searched, *reruns):
         return Finalist(trial({}, searched), [trial({}, one, "complete" if one else "diverged") for one in reruns])
 
-    assert finalist(0.8, 0.8, 0.8).merit > finalist(0.99, 0.9, 0.6).merit > finalist(0.99, 0.9, 0).merit
-    assert finalist(0.8, 0.9, 0).merit > finalist(0.99, 0.8, 0).merit
+    assert finalist(0.8, 0.8, 0.8).sort_key > finalist(0.99, 0.9, 0.6).sort_key > finalist(0.99, 0.9, 0).sort_key
+    assert finalist(0.8, 0.9, 0).sort_key > finalist(0.99, 0.8, 0).sort_key
 
 
 def test_live_reports_wait_their_turn_and_leave_the_lock_free(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import brier_score_loss, roc_auc_score, roc_curve
 
-from studies.engine.report.binary import best_threshold, calibration, pooled, threshold
-from studies.engine.report.subgroups import showable, subgroups
+from studies.engine.report.sections.binary import best_threshold, calibration, pooled, threshold
+from studies.engine.report.sections.subgroups import showable, subgroups
 from tests.studies.toy import points
 
 

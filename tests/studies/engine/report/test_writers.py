@@ -6,12 +6,12 @@ from html.parser import HTMLParser
 import numpy as np
 from markdown_it import MarkdownIt
 
-from studies.engine.folder import Folder
 from studies.engine.report.content import Figure, Page, Panel, Section, Series, Table
 from studies.engine.report.figures import draw
 from studies.engine.report.page import write_page
 from studies.engine.report.tables import as_csv, as_latex, as_markdown
 from studies.engine.report.words import gain_sentence
+from studies.engine.storage.folder import Folder
 
 AWKWARD = [
     "<script>alert(1)</script>",
@@ -97,7 +97,7 @@ def test_exports_of_an_earlier_page_do_not_linger(tmp_path):
 
 def test_a_gain_is_worded_by_its_interval():
     def said(mean, low, high):
-        return gain_sentence({"mean": mean, "low": low, "high": high}, "it")
+        return gain_sentence({"mean": mean, "low": low, "high": high}, "it", "auroc")
 
     assert said(0.012, 0.003, 0.021) == "Clear gain: +1.2 points over it, 95% interval 0.3 to 2.1."
     assert said(0.012, 0.0002, 0.021).endswith("0.02 to 2.10.")

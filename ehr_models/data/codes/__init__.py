@@ -1,0 +1,1 @@
+"""Diagnosis codes and their systems."""

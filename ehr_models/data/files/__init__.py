@@ -1,0 +1,1 @@
+"""Finding and reading CSV and Parquet files."""

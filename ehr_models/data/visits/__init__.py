@@ -1,0 +1,1 @@
+"""Patients' visits, diagnoses and labs, as next-visit samples."""

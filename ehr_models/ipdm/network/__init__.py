@@ -1,0 +1,1 @@
+"""IPDM's network: experts, and the gate that mixes them."""

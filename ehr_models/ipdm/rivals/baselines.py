@@ -1,0 +1,129 @@
+"""What IPDM has to beat. Each tunes itself on folds of the training patients, unless it is given settings.
+
+Shapes: S samples, F features, C classes.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.data.tabular.records import Records
+from ehr_models.ipdm.scoring import class_shares, log_loss, scores_and_loss
+from ehr_models.protocol import Build, Scores, Setup
+from ehr_models.training import Untrained
+
+FOLDS = 3
+Predict = Callable[[np.ndarray], np.ndarray]  # from values, S by F, to probabilities, S by C
+
+
+class Fitted(Untrained):
+    def __init__(self, setup: Setup[Records]) -> None:
+        self.train, self.seed, self.settings = setup.train, setup.seed, setup.settings
+        self.labels_S = setup.train.targets.labels
+        self.fitted = self.fit()
+
+    @abstractmethod
+    def fit(self) -> Predict: ...
+
+    def predict(self, split: Records) -> np.ndarray:
+        return self.fitted(split.values)
+
+    def score(self, split: Any) -> Scores:
+        return scores_and_loss(split.targets, self.predict(split))
+
+    def _folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Rows to fit and rows to score. A fold that would take a whole class away is left out."""
+        patients, patient_S = np.unique(self.train.patients, return_inverse=True)
+        fold_S = np.random.default_rng(self.seed).permutation(len(patients))[patient_S] % FOLDS
+        held_out = (fold_S == fold for fold in np.unique(fold_S))
+        return [(~held, held) for held in held_out if set(self.labels_S[~held]) == set(self.labels_S)]
+
+    def _every_class(self, probabilities: np.ndarray) -> np.ndarray:
+        """scikit-learn knows only the classes that it was fitted on."""
+        probabilities_SC = np.zeros((len(probabilities), len(self.train.targets.classes)))
+        probabilities_SC[:, np.unique(self.labels_S)] = probabilities
+        return probabilities_SC
+
+
+class Majority(Fitted):
+    def fit(self) -> Predict:
+        shares_C = class_shares(self.train.targets)
+        return lambda values_SF: np.tile(shares_C, (len(values_SF), 1))
+
+
+class Logistic(Fitted):
+    """On the gate's inputs: clipped and standardised numbers, one-hot categories and flags for missing values."""
+
+    STRENGTHS = (1.0, 0.003, 0.01, 0.03, 0.1, 0.3, 3.0, 10.0)  # inverse penalties; the first serves without folds
+
+    def fit(self) -> Predict:
+        from sklearn.linear_model import LogisticRegression
+
+        columns, folds = fit_columns(self.train), self._folds()
+        inputs = numeric(self.train.values, columns).astype(float)
+
+        def fitted(strength: float, rows: np.ndarray | slice) -> Any:
+            return LogisticRegression(C=strength, max_iter=2000).fit(inputs[rows], self.labels_S[rows])
+
+        def held_out_loss(strength: float) -> float:
+            return sum(
+                log_loss(self.labels_S[held], self._every_class(fitted(strength, rest).predict_proba(inputs[held])))
+                for rest, held in folds
+            )
+
+        model = fitted(self.settings.get("strength") or min(self.STRENGTHS, key=held_out_loss), slice(None))
+        return lambda values_SF: self._every_class(model.predict_proba(numeric(values_SF, columns)))
+
+
+class BoostedTrees(Fitted):
+    """On raw numbers, with the trees' own handling of missing values and categories."""
+
+    LEAVES = (4, 24)
+    MOST_TREES = 400
+
+    def fit(self) -> Predict:
+        from sklearn.ensemble import HistGradientBoostingClassifier
+
+        columns, folds = fit_columns(self.train), self._folds()
+
+        def prepared(values_SF: np.ndarray) -> np.ndarray:
+            values_SF = values_SF.astype(float)
+            for column, values_S in zip(columns, values_SF.T, strict=True):
+                if column.common:
+                    values_S[~np.isin(values_S, column.common)] = np.nan
+            return values_SF
+
+        inputs = prepared(self.train.values)
+
+        def fitted(leaves: int, trees: int, rows: np.ndarray | slice) -> Any:
+            some = inputs[rows].copy()
+            some[:, np.isnan(some).all(0)] = 0  # scikit-learn cannot bin a column with no value
+            return HistGradientBoostingClassifier(
+                learning_rate=0.05,
+                max_iter=trees,
+                max_leaf_nodes=leaves,
+                min_samples_leaf=int(np.clip(len(some) // 20, 1, 20)),
+                l2_regularization=1.0,
+                max_features=0.5,
+                categorical_features=[bool(column.common) for column in columns],
+                early_stopping=False,  # its hold-out would split patients
+                random_state=self.seed,
+            ).fit(some, self.labels_S[rows])
+
+        leaves, trees = self.settings.get("leaves", self.LEAVES[0]), self.settings.get("trees", 100)
+        if folds and not self.settings:
+            losses = np.zeros((len(self.LEAVES), self.MOST_TREES))
+            for curve, size in zip(losses, self.LEAVES, strict=True):
+                for rest, held in folds:
+                    stages = fitted(size, self.MOST_TREES, rest).staged_predict_proba(inputs[held])
+                    curve += [log_loss(self.labels_S[held], self._every_class(stage)) for stage in stages]
+            best_size, last_tree = np.unravel_index(losses.argmin(), losses.shape)
+            leaves, trees = self.LEAVES[best_size], int(last_tree) + 1
+        model = fitted(leaves, trees, slice(None))
+        return lambda values_SF: self._every_class(model.predict_proba(prepared(values_SF)))
+
+
+BASELINES: dict[str, Build] = {"majority": Majority, "logistic_regression": Logistic, "boosted_trees": BoostedTrees}

@@ -1,0 +1,1 @@
+"""What networks are built from: the optimiser, precision, graph replay and kernels."""

@@ -1,0 +1,1 @@
+"""Arms, seeds and intervals: one pipeline for searches, tables and experiments."""

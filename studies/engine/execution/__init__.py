@@ -1,0 +1,1 @@
+"""Running jobs: Ray Tune, the cluster and the trial loop."""

@@ -1,0 +1,1 @@
+"""The sections that every search's report has."""

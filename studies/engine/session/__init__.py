@@ -1,0 +1,1 @@
+"""An open study, and its progress as the user sees it."""

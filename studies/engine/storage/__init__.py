@@ -1,0 +1,1 @@
+"""What a study keeps: its record, its folder and its checkpoints."""

@@ -1,0 +1,50 @@
+"""The test split's patients and answers, kept beside the predictions so that scoring again needs no data."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ehr_models.errors import InputError
+from ehr_models.metrics import ClassTargets, CodeTargets, NumberTargets
+from ehr_models.protocol import Split
+from ehr_models.ragged import Ragged
+from ehr_models.storage import replacing
+from studies.engine.storage.folder import Folder
+
+FILE = "test_answers.npz"
+
+
+def save_answers(folder: Folder, test: Split) -> None:
+    arrays, targets = {"patients": np.array(test.patients.tolist())}, test.targets
+    if isinstance(targets, ClassTargets):
+        arrays |= {"labels": targets.labels, "classes": np.array(targets.classes)}
+    elif isinstance(targets, CodeTargets):
+        arrays |= {"codes": targets.codes.values, "offsets": targets.codes.offsets}
+    elif isinstance(targets, NumberTargets):
+        arrays["values"] = targets.values
+    else:
+        return
+    with replacing(folder.private / FILE) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def load_answers(folder: Folder) -> tuple[np.ndarray, ClassTargets | CodeTargets | NumberTargets]:
+    """Each test sample's patient, and the answers."""
+    if not (folder.private / FILE).exists():
+        raise InputError(
+            f"{folder.private} lacks the test answers. MLflow never has them: use the folder that the study ran in."
+        )
+    with np.load(folder.private / FILE) as stored:
+        if "values" in stored:
+            return stored["patients"], NumberTargets(stored["values"])
+        if "labels" in stored:
+            return stored["patients"], ClassTargets(stored["labels"], tuple(stored["classes"].tolist()))
+        return stored["patients"], CodeTargets(Ragged(stored["codes"], stored["offsets"]))
+
+
+def predictions_of(folder: Folder, run_ids: Iterable[str], split: str = "test") -> list[np.ndarray]:
+    predictions = []
+    for run_id in run_ids:
+        with np.load(folder.predictions(run_id)) as stored:
+            predictions.append(stored[split])
+    return predictions

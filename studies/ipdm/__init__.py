@@ -1,0 +1,1 @@
+"""IPDM's data flags, report sections, serving and experiments."""

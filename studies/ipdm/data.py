@@ -1,0 +1,89 @@
+"""The data of IPDM's studies: its flags, and the reader that each task takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from ehr_models.errors import InputError
+from studies.engine.options import SearchOptions
+
+if TYPE_CHECKING:
+    from ehr_models.data.tabular.records import Records
+    from ehr_models.protocol import Dataset, Progress
+
+DEMO_PLM = "google/bert_uncased_L-2_H-128_A-2"
+Task = Literal["ad_diagnosis", "ad_progression", "icu_death", "table"]
+OWN_FLAGS = {
+    "ad_diagnosis": ("features",),
+    "ad_progression": ("features",),
+    "icu_death": ("stride_hours",),
+    "table": ("label", "subject", "positive", "leave_out", "descriptions"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingFlags:
+    label: str | None = None
+    """table: the column to predict."""
+    subject: str | None = None
+    """table: the column that says whose row it is. Patients are then never split across sets."""
+    positive: str | None = None
+    """table: the class that sensitivity and AUPRC are about. Default: the rarer."""
+    leave_out: tuple[str, ...] | None = None
+    """table: columns that are not features, such as those that give the label away."""
+    descriptions: Path | None = None
+    """table: a CSV file with columns column and description, for the prompts."""
+    features: str | None = None
+    """ADNI: all (default), sel, easy, bio, or your own TOML file."""
+    stride_hours: float | None = None
+    """icu_death: hours between windows (default 1)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordFlags(ReadingFlags):
+    task: Task | None = None
+    """What to predict. Default: table with --label, else ad_diagnosis."""
+
+    @property
+    def chosen_task(self) -> Task:
+        return self.task or ("table" if self.label else "ad_diagnosis")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordOptions(RecordFlags, SearchOptions):
+    pass
+
+
+def load_records(options: RecordOptions, progress: Progress) -> Dataset[Records]:
+    task = options.chosen_task
+    flags: dict[str, Any] = {flag: getattr(options, flag) for flags in OWN_FLAGS.values() for flag in flags}
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    if stray := flags.keys() - set(OWN_FLAGS[task]):
+        raise InputError(f"--{min(stray).replace('_', '-')} has no meaning for --task {task}; leave it out.")
+    flags |= {"split_seed": options.split_seed, "split_file": options.split_file}
+
+    if task == "table":
+        from ehr_models.data.table import load_table
+
+        if not (options.data and options.label):
+            raise InputError("--task table needs --data FILE and --label COLUMN.")
+        if options.protocol == "paper":
+            raise InputError("The paper has no protocol for your own table; leave out --protocol.")
+        return load_table(options.data, **flags)
+    if task == "icu_death":
+        from ehr_models.data.icu import load_icu
+        from ehr_models.data.icu_synthetic import demo_folder
+
+        folder = options.data or demo_folder(options.cache)
+        return load_icu(
+            folder, protocol=options.protocol, cache=options.cache, cpus=options.cpus, progress=progress, **flags
+        )
+
+    from ehr_models.data.adni import load_adni
+    from ehr_models.data.adni_synthetic import demo_file
+
+    if not options.data:
+        flags.setdefault("features", "easy")  # short prompts keep the demo quick
+    return load_adni(options.data or demo_file(options.cache), task=task, protocol=options.protocol, **flags)

@@ -1,0 +1,89 @@
+"""IPDM's predictions for the rows of a data set."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ehr_models.data.adni import find_adni, labelled_visits
+from ehr_models.data.files.mimic import find_download
+from ehr_models.data.icu import deaths_of, vitals_of
+from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.icu_windows import HOUR, WINDOW, read_windows
+from ehr_models.data.tabular.reading import read_table
+from ehr_models.data.tabular.records import Feature
+from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, encode
+from ehr_models.errors import InputError
+from ehr_models.metrics import ClassTargets
+from ehr_models.trained.ipdm import TrainedIPDM, probability_columns
+from studies.serving.scored import Labelled, Request, Scored
+
+
+@dataclass(frozen=True)
+class Rows:
+    keys: pd.DataFrame  # what says which row is which, with "patient" where the data names people
+    columns: pd.DataFrame
+    labels: np.ndarray  # a place in the classes, or NaN
+    synthetic: bool
+    notes: tuple[str, ...] = ()
+
+
+def score_rows(model: TrainedIPDM, request: Request) -> Scored:
+    if request.next_visit:
+        raise InputError("--next-visit has no meaning for an IPDM model; leave it out.")
+    task = model.facts["task"]
+    read = _adni if task.startswith("ad_") else _icu if task == "icu_death" and request.data.is_dir() else _table
+    rows = read(model, request)
+    if rows.columns.empty:
+        raise InputError(f"{request.data} has nothing to score for {task}. Give data of the kind that it learned from.")
+    request.progress("Predicting", 0)
+    predictions = model.predictions(rows.columns)
+    scored = pd.concat([rows.keys.reset_index(drop=True), predictions], axis=1)
+    notes, labelled, known = list(rows.notes), None, ~np.isnan(rows.labels)
+    if known.any():
+        scored["observed"] = pd.Series(rows.labels).map(dict(enumerate(model.classes)))
+        labelled = Labelled(
+            patients=scored.get("patient", scored.index).to_numpy()[known],
+            targets=ClassTargets(rows.labels[known].astype(np.int64), model.classes),
+            predictions=predictions[probability_columns(model.classes)].to_numpy()[known],
+        )
+    if affected := np.count_nonzero(predictions.unknown_categories):
+        notes.append(f"{affected:,} rows have a category that is new to the model, which reads it as unknown.")
+    return Scored(rows=scored, samples=len(scored), labelled=labelled, synthetic=rows.synthetic, notes=notes)
+
+
+def _table(model: TrainedIPDM, request: Request) -> Rows:
+    table = read_table(request.data, having=model.features[0].name)
+    label, labels, notes = model.facts["label"], np.full(len(table.cells), np.nan), []
+    if label and table.has(label):
+        feature = Feature(label, label, model.classes)
+        answers = table.columns_for([feature])
+        labels = encode(answers, [feature])[:, 0]
+        if strange := np.count_nonzero(answers[label].notna() & np.isnan(labels)):
+            notes.append(f"In {strange:,} rows {label!r} is none of {', '.join(model.classes)}: metrics skip them.")
+    keys = _keys(table, patient=model.facts["subject"])
+    return Rows(keys, model.typed(table), labels, table.has(SYNTHETIC_COLUMN), tuple(notes))
+
+
+def _adni(model: TrainedIPDM, request: Request) -> Rows:
+    table = read_table(find_adni(request.data), having=model.features[0].name)
+    labels = pd.Series(np.nan, table.cells.index)
+    if table.has("DX"):
+        labels = labelled_visits(table, model.facts["task"], paper=model.facts["protocol"] == "paper")
+    table = table.rows(labels.index)
+    keys = _keys(table, patient="RID", visit="VISCODE")
+    return Rows(keys, model.typed(table), labels.to_numpy(float, na_value=np.nan), table.has(SYNTHETIC_COLUMN))
+
+
+def _icu(model: TrainedIPDM, request: Request) -> Rows:
+    download, stride = find_download(request.data), round((model.facts["stride_hours"] or 1) * HOUR)
+    read = read_windows(download, stride, None, request.cpus, request.progress)
+    stay, ends = read["stay"], WINDOW + read["step"].astype(np.int64) * stride
+    keys = pd.DataFrame({"patient": read["subject"][stay], "stay": read["id"][stay], "hours_in_icu": ends / HOUR})
+    return Rows(keys, vitals_of(read, slice(None)), deaths_of(read, stride).astype(float), download.synthetic)
+
+
+def _keys(table: TextTable, **names: str | None) -> pd.DataFrame:
+    """Each row's place in its file, and those of the named columns that the file has."""
+    present = {key: table.text(name).fillna("") for key, name in names.items() if name and table.has(name)}
+    return pd.DataFrame({table.row_word: table.cells.index, **present}, table.cells.index)

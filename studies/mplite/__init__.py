@@ -1,0 +1,1 @@
+"""MPLite's data flags, report sections, serving and table."""
