@@ -1,11 +1,11 @@
 """Any `nn.Module` as a model that the engine can search.
 
-Shapes: N samples, B samples of a batch, C classes.
+Shapes: N samples, B samples of a batch.
 """
 
 from abc import ABC, abstractmethod
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,34 +22,48 @@ if TYPE_CHECKING:
 
 @lru_cache(maxsize=8)
 def _resident(split: "ArraySplit", device: str) -> tuple[Tensor, Tensor]:
-    """A split's inputs and labels on a device, shared by every trial in the process."""
-    tensors = torch.tensor(split.inputs, device=device), torch.tensor(split.targets.labels, device=device)
+    """A split's inputs and answers on a device, shared by every trial in the process."""
+    tensors = torch.tensor(split.inputs, device=device), torch.tensor(split.targets.values, device=device)
     if tensors[0].is_cuda:
         torch.cuda.current_stream(device).synchronize()  # trials on other streams will read this
     return tensors
 
 
-class Classifier(TorchModel, ABC):
-    """Trains `make_network` by Adam on cross-entropy, with the settings lr, batch_size and any weight_decay."""
+class NetworkModel(TorchModel, ABC):
+    """Trains `make_network` on arrays, with the settings lr, batch_size and any weight_decay."""
 
     def __init__(self, setup: "Setup[ArraySplit]") -> None:
         self.setup, settings = setup, setup.settings
         torch.default_generator.manual_seed(setup.seed)
         self.network = self.make_network(settings, setup.train).to(setup.device)
-        self.optimizer = Adam(self.network, settings["lr"], settings.get("weight_decay", 0.0))
+
+    @cached_property
+    def optimizer(self) -> Any:
+        """Made on first use: PyTorch's take seconds to import, and predictions need none."""
+        return self.make_optimizer(self.network, self.setup.settings)
 
     @abstractmethod
     def make_network(self, settings: Settings, train: "ArraySplit") -> nn.Module:
-        """A network from a batch of inputs to a logit for each class."""
+        """A network that takes a batch of inputs."""
+
+    def make_optimizer(self, network: nn.Module, settings: Settings) -> Adam | torch.optim.Optimizer:
+        return Adam(network, settings["lr"], settings.get("weight_decay") or 0.0)
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, answers: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> np.ndarray: ...
 
     def train_epoch(self, epoch: int) -> Scores:
-        inputs, labels_N = _resident(self.setup.train, self.setup.device)
+        inputs, answers_N = _resident(self.setup.train, self.setup.device)
         torch.manual_seed(epoch_seed(self.setup.seed, epoch))
         self.network.train()
         total = torch.zeros((), device=inputs.device)
         # Batches of near-equal size, because batch normalisation fails on a last one of a single sample.
         for rows_B in torch.randperm(len(inputs)).to(inputs.device).tensor_split(self._batches(len(inputs))):
-            loss = F.cross_entropy(self.network(inputs[rows_B]), labels_N[rows_B])
+            self.network.zero_grad()
+            loss = self.loss(self.network(inputs[rows_B]), answers_N[rows_B])
             loss.backward()
             self.optimizer.step()
             total += loss.detach() * len(rows_B)
@@ -59,15 +73,25 @@ class Classifier(TorchModel, ABC):
         return self._assess(split)[0]
 
     def score(self, split: "ArraySplit") -> Scores:
-        predictions_NC, loss = self._assess(split)
-        return {"loss": loss} | split.targets.scores(predictions_NC)
+        predictions, loss = self._assess(split)
+        return {"loss": loss} | split.targets.scores(predictions)
 
     def _batches(self, n_samples: int) -> int:
         return -(-n_samples // self.setup.settings["batch_size"])
 
     @torch.no_grad()
     def _assess(self, split: "ArraySplit") -> tuple[np.ndarray, float]:
-        inputs, labels_N = _resident(split, self.setup.device)
+        inputs, answers_N = _resident(split, self.setup.device)
         self.network.eval()
-        logits_NC = torch.cat([self.network(batch) for batch in inputs.tensor_split(self._batches(len(inputs)))])
-        return logits_NC.double().softmax(1).cpu().numpy(), float(F.cross_entropy(logits_NC, labels_N))
+        outputs = torch.cat([self.network(batch) for batch in inputs.tensor_split(self._batches(len(inputs)))])
+        return self.predictions(outputs), float(self.loss(outputs, answers_N))
+
+
+class Classifier(NetworkModel):
+    """`make_network` gives a logit for each class, and is trained on cross-entropy."""
+
+    def loss(self, outputs: Tensor, answers: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, answers)
+
+    def predictions(self, outputs: Tensor) -> np.ndarray:
+        return outputs.double().softmax(1).cpu().numpy()

@@ -83,6 +83,10 @@ class ClassTargets(Targets):
     def values(self) -> np.ndarray:
         return self.labels
 
+    def loss(self, predictions: np.ndarray) -> float:
+        """The log loss."""
+        return float(-np.log(predictions[np.arange(len(self)), self.labels].clip(1e-15)).mean())
+
     @property
     def metrics(self) -> tuple[str, ...]:
         return "auroc", "auprc", "f1", "accuracy", "sensitivity", "specificity"
@@ -190,6 +194,9 @@ class NumberTargets(Targets):
 
     def take(self, rows: np.ndarray) -> "NumberTargets":
         return NumberTargets(self.values[rows])
+
+    def loss(self, predictions: np.ndarray) -> float:
+        return float(np.mean((predictions - self.values) ** 2))
 
     @property
     def metrics(self) -> tuple[str, ...]:

@@ -18,6 +18,19 @@ SUBCOMMANDS = {
     "fetch": ("studies.commands.fetch", "Download language models, for running with no network."),
     "ui": ("studies.commands.ui", "Open the studies' runs in MLflow."),
 }
+# For bash and zsh: eval "$(ehr-study completion)". Flags come from each command's --help, so they cannot go stale.
+COMPLETION = f"""
+[ -n "$ZSH_VERSION" ] && autoload -U +X bashcompinit && bashcompinit
+_ehr_study() {{
+    local word="${{COMP_WORDS[COMP_CWORD]}}" choices=""
+    if [ "$COMP_CWORD" = 1 ]; then
+        choices="{" ".join(SUBCOMMANDS)} completion --version"
+    elif [[ "$word" == -* ]]; then
+        choices="$(ehr-study "${{COMP_WORDS[1]}}" --help 2>&1 | grep -E '^(│| ) -' | grep -oE -- '--[a-z-]+' | sort -u)"
+    fi
+    COMPREPLY=($(compgen -W "$choices" -- "$word"))
+}}
+complete -o default -F _ehr_study ehr-study"""
 
 
 def main() -> None:
@@ -26,7 +39,10 @@ def main() -> None:
         sys.argv[0] = f"ehr-study {name}"
         import_module(SUBCOMMANDS[name][0]).main(argv)
         return
-    usage = "usage: ehr-study COMMAND [--help]\n\n" + "\n".join(
+    if name in ("--version", "completion"):
+        print(COMPLETION if name == "completion" else f"ehr-studies {import_module('studies').__version__}")
+        return
+    usage = "usage: ehr-study COMMAND [--help] | --version | completion\n\n" + "\n".join(
         f"  {one:18}{text}" for one, (_, text) in SUBCOMMANDS.items()
     )
     if name in ("", "-h", "--help"):

@@ -41,7 +41,7 @@ class Options(RecordOptions):
 
     @property
     def default_name(self) -> str:
-        return f"ipdm-{self.chosen_task}" + ("" if self.data else "-demo")
+        return f"ipdm-{self.chosen_task}" + "-demo" * (self.data is None)
 
 
 def study(options: Options, progress: Progress) -> Study:

@@ -40,7 +40,7 @@ class Options(CohortOptions):
 
     @property
     def default_name(self) -> str:
-        return f"mplite-{self.chosen_task}" + "-history" * (self.head == "history") + ("" if self.data else "-demo")
+        return f"mplite-{self.chosen_task}" + "-history" * (self.head == "history") + "-demo" * (self.data is None)
 
 
 def study(
@@ -89,7 +89,7 @@ def study(
         },
         defaults_from="paper",
         views=VIEWS,
-        export=partial(export_mplite, data, options.protocol),
+        export=partial(export_mplite, data, options.protocol, own=backbones),
         facts={
             "task": options.chosen_task,
             **({"pretrain_epochs": pretrain_epochs} if has_labs else {}),

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ehr_models.data.splits import SPLITS, read_split_file, split_patients
+from ehr_models.data.splits import SPLITS, by_rarity, read_split_file, split_patients
 from ehr_models.errors import InputError
-from ehr_models.metrics import ClassTargets
+from ehr_models.metrics import ClassTargets, NumberTargets
 from ehr_models.protocol import Dataset
 from ehr_models.storage import digest
 
@@ -17,7 +17,7 @@ from ehr_models.storage import digest
 class ArraySplit:
     patients: np.ndarray
     inputs: np.ndarray  # a row for each sample, of any shape: float32, or int64 for whole numbers
-    targets: ClassTargets
+    targets: ClassTargets | NumberTargets
     groups: Mapping[str, np.ndarray]
 
 
@@ -32,6 +32,7 @@ def split_arrays(
     split_seed: int = 0,
     split_file: Path | None = None,
     synthetic: bool = False,
+    regression: bool = False,
 ) -> Dataset[ArraySplit]:
     """Each array has a row for each sample. The classes are the sorted labels: of two, the second is positive."""
     inputs, labels, patients = map(np.asarray, (inputs, labels, patients))
@@ -45,25 +46,28 @@ def split_arrays(
     if inputs.dtype.kind not in "biuf" or not np.isfinite(inputs).all() or (labels != labels).any():
         raise InputError("The inputs must be finite numbers, and no label NaN. Fill in or remove what is missing.")
     inputs = inputs.astype(np.int64 if inputs.dtype.kind in "iu" else np.float32, copy=False)
-    names, numbers, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    if regression and (labels.dtype.kind not in "iuf" or not np.isfinite(labels).all()):
+        raise InputError("For regression the labels must be finite numbers.")
+    names, numbers = (labels[:0], labels.astype(float)) if regression else np.unique(labels, return_inverse=True)
     classes = tuple(map(str, names.tolist()))
-    if split_file:
-        splits = read_split_file(split_file, patients)
-    else:  # a patient is in the stratum of its rarest class
-        splits = split_patients(patients, shares, split_seed, np.argsort(np.argsort(-sizes, kind="stable"))[numbers])
+    targets = NumberTargets(numbers) if regression else ClassTargets(numbers, classes)
+    strata = None if regression else by_rarity(numbers)
+    splits = (
+        read_split_file(split_file, patients) if split_file else split_patients(patients, shares, split_seed, strata)
+    )
 
     parts = {}
     for split, name in enumerate(SPLITS):
         rows = splits == split
-        if (held := len(np.unique(numbers[rows]))) < max(2, len(classes)):
+        if not regression and (held := len(np.unique(numbers[rows]))) < max(2, len(classes)):
             raise InputError(
                 f"The {name} split has {held} of the {len(classes):,} classes, and needs all of at least two. "
-                "Give labels that are classes, with several patients in each."
+                "Give labels that are classes, with several patients in each, or regression=True."
             )
         parts[name] = ArraySplit(
             patients=patients[rows],
             inputs=inputs[rows],
-            targets=ClassTargets(numbers[rows], classes),
+            targets=targets.take(rows),
             groups={kind: members[rows] for kind, members in groups.items()},
         )
     return Dataset(

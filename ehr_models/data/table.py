@@ -13,7 +13,7 @@ from ehr_models.data.tabular.reading import read_table
 from ehr_models.data.tabular.records import Records
 from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples, groups_of
 from ehr_models.errors import InputError
-from ehr_models.metrics import ClassTargets
+from ehr_models.metrics import ClassTargets, NumberTargets
 from ehr_models.protocol import Dataset
 
 MAX_CLASSES = 20
@@ -30,6 +30,7 @@ def load_table(
     descriptions: Path | None = None,
     split_seed: int = 0,
     split_file: Path | None = None,
+    regression: bool = False,
 ) -> Dataset[Records]:
     """Predict `label` from the other columns, less `subject`, `leave_out` and any that identify rows or people."""
     read = read_table(path, having=label)
@@ -40,7 +41,11 @@ def load_table(
     left_out = {table.find(name) for name in leave_out}
 
     patients = _subjects(table, subject)
-    targets, class_notes = _targets(table, label, positive, patients)
+    targets: ClassTargets | NumberTargets
+    if regression:
+        targets, class_notes = NumberTargets(table.numbers(label).to_numpy(float)), list[str]()
+    else:
+        targets, class_notes = _targets(table, label, positive, patients)
     others = [name for name in table.cells if name not in (label, subject) and column_key(name) != SYNTHETIC_COLUMN]
     n_patients = len(set(patients))
     candidates = [name for name in others if name not in left_out]

@@ -90,13 +90,19 @@ def from_pretrained(kind: str, name: str, remedy: str, **options: Any) -> Any:
     """`kind` is the name of a class of transformers."""
     import transformers
 
-    # Given only pytorch_model.bin, transformers would ask a service on the hub to convert it.
-    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    logs, variable = transformers.logging, "DISABLE_SAFETENSORS_CONVERSION"
+    verbosity, bars, before = logs.get_verbosity(), logs.is_progress_bar_enabled(), os.environ.get(variable)
+    os.environ[variable] = "true"  # given only pytorch_model.bin, it would ask a service on the hub to convert it
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
     loader = getattr(transformers, kind)
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON, safetensors and the tokenizers each raise their own
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"The language model {name} could not be loaded: {reason} {remedy}") from error
+    finally:  # this may be a user's own process
+        os.environ.pop(variable) if before is None else os.environ.update({variable: before})
+        logs.set_verbosity(verbosity)
+        if bars:
+            logs.enable_progress_bar()

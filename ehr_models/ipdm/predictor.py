@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
+from ehr_models.data.tabular.encoding import Column, columns_from_json, fit_columns, numeric
 from ehr_models.data.tabular.records import Feature, Records
 from ehr_models.errors import InputError
 from ehr_models.ipdm.language_model import load_language_model
@@ -43,11 +43,8 @@ class Description:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Description":
-        def frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-
-        columns = (Column(**frozen({**one, "feature": Feature(**frozen(one["feature"]))})) for one in saved["columns"])
-        return cls(check_settings(saved["config"]), tuple(saved["classes"]), tuple(columns), tuple(saved["vocabulary"]))
+        columns = columns_from_json(saved["columns"])
+        return cls(check_settings(saved["config"]), tuple(saved["classes"]), columns, tuple(saved["vocabulary"]))
 
     @property
     def features(self) -> tuple[Feature, ...]:

@@ -11,9 +11,5 @@ def class_shares(targets: ClassTargets) -> np.ndarray:
     return counts_C / counts_C.sum()
 
 
-def log_loss(labels_S: np.ndarray, probabilities_SC: np.ndarray) -> float:
-    return float(-np.log(probabilities_SC[np.arange(len(labels_S)), labels_S].clip(1e-15)).mean())
-
-
 def scores_and_loss(targets: ClassTargets, probabilities_SC: np.ndarray) -> dict[str, float]:
-    return targets.scores(probabilities_SC) | {"loss": log_loss(targets.labels, probabilities_SC)}
+    return targets.scores(probabilities_SC) | {"loss": targets.loss(probabilities_SC)}

@@ -45,6 +45,8 @@ def _softplus_sums(logits_BO: Tensor, chances_BO: Tensor | None) -> Tensor:
 
 
 class Fitting(TorchModel, ABC):
+    optimizer: Adam
+
     def __init__(self, setup: Setup, network: nn.Module, batcher: Batcher) -> None:
         self.setup = setup
         self.device = batcher.device

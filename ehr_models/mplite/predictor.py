@@ -53,12 +53,16 @@ class Predictor:
 
     @staticmethod
     def rebuild(
-        settings: Settings, vocabulary: Vocabulary, n_outputs: int, weights: Mapping[str, Tensor]
+        settings: Settings,
+        vocabulary: Vocabulary,
+        n_outputs: int,
+        weights: Mapping[str, Tensor],
+        own: type | None = None,
     ) -> "Predictor":
-        """From a model's settings, its vocabulary and its `weights()`, on a CPU."""
+        """From a model's settings, its vocabulary and its `weights()`, on a CPU. `own` is a user's backbone."""
         predictor = Predictor()
         with torch.random.fork_rng(devices=[]):
-            backbone = BACKBONES[settings["backbone"]](vocabulary, settings)
+            backbone = (own or BACKBONES[settings["backbone"]])(vocabulary, settings)
             predictor.network = HEADS[settings["head"]](backbone, vocabulary, n_outputs, settings)
         predictor.network.load_state_dict(weights)
         predictor.device = torch.device("cpu")

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from ehr_models.errors import InputError
 
 if TYPE_CHECKING:
-    from ehr_models.trained.ipdm import TrainedIPDM
     from ehr_models.trained.mplite import TrainedMPLite
+    from ehr_models.trained.tabular import TrainedOnTable
 
 FORMAT = 1
 FACTS, WEIGHTS = "facts.json", "weights.safetensors"
@@ -25,17 +25,22 @@ def save_trained(folder: Path, facts: Mapping[str, Any], weights: Path) -> None:
     shutil.copyfile(weights, folder / WEIGHTS)
 
 
-def load_trained(folder: Path) -> "TrainedMPLite | TrainedIPDM":
+def load_trained(folder: Path, classes: Iterable[type] = ()) -> "TrainedMPLite | TrainedOnTable":
+    """A user's own class is taken from `classes` if it is there, and else imported."""
     try:
         facts = json.loads((folder / FACTS).read_text())
         if facts["format"] > FORMAT:
             raise InputError("The model was saved by a later release. Upgrade ehr-studies to use it.")
         weights = load_file(folder / WEIGHTS)
-        # Each kind needs libraries that the other's requirements lack.
+        # Each kind needs libraries that the others' requirements lack.
+        if "own" in facts:
+            from ehr_models.trained.own import TrainedOwn
+
+            return TrainedOwn(facts, weights, classes)
         if facts["model"] == "MPLite":
             from ehr_models.trained.mplite import TrainedMPLite
 
-            return TrainedMPLite(facts, weights)
+            return TrainedMPLite(facts, weights, classes)
         from ehr_models.trained.ipdm import TrainedIPDM
 
         return TrainedIPDM(facts, weights, folder)

@@ -1,6 +1,6 @@
 """A trained MPLite, which takes patients' visits and labs as they are written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -12,8 +12,10 @@ from ehr_models.data.visits.histories import Outcome
 from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, CodeTargets
+from ehr_models.mplite.backbones import Backbone
 from ehr_models.mplite.predictor import Predictor
 from ehr_models.ragged import Ragged, offsets_of
+from ehr_models.trained.classes import find_class
 from ehr_models.trained.codes import descriptions, standard_codes
 
 TOP = 20
@@ -21,17 +23,20 @@ DAY = 86_400
 
 
 class TrainedMPLite:
-    def __init__(self, facts: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, facts: Mapping[str, Any], weights: Mapping[str, Tensor], known: Iterable[type] = ()) -> None:
         self.facts = facts
         self.vocabulary = Vocabulary(tuple(facts["codes"]), tuple(facts["labs"]), facts["system"])
         self.outcome = Outcome(facts["task"], tuple(facts["outcome"])) if facts["outcome"] else None
         n_outputs = 1 if self.outcome else len(self.vocabulary.codes)
-        self.predictor = Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights)
+        own = find_class(facts["class"], Backbone, known) if facts.get("class") else None
+        self.predictor = Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
         self._codes = {code: number for number, code in enumerate(self.vocabulary.codes)}
         self._labs = {lab.casefold(): number for number, lab in enumerate(self.vocabulary.labs)}
 
     def answer(self, rows: pd.DataFrame, top: int = TOP) -> pd.DataFrame:
         """A prediction for each row of `visits`, `abnormal_labs` and, under the paper's protocol, `next_admitted`."""
+        if not isinstance(rows, pd.DataFrame) or {"visits", "abnormal_labs"} - set(rows):
+            raise InputError("Give a DataFrame with a row for each patient, and the columns visits and abnormal_labs.")
         if rows.empty:
             raise InputError("There is no row to score. Give at least one patient.")
         histories, names = self._histories(rows)

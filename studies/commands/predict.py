@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tyro.conf import Positional
 
@@ -23,12 +23,12 @@ from studies.engine.storage.folder import Folder
 if TYPE_CHECKING:
     import pandas as pd
 
-    from studies.serving.scored import Labelled
+    from studies.serving.scored import Labelled, Request, Scored
 
 # A column that a user has added shows that the file holds work of theirs.
 OUR_HEADER = (
     r"patient,predicts,(rank,code,description,)?probability,unknown_codes(,observed)?"
-    r"|((line|row|patient|visit|stay|hours_in_icu),)+prediction,probability_.*,unknown_categories(,observed)?"
+    r"|((line|row|patient|visit|stay|hours_in_icu),)+prediction,(probability_.*,)?unknown_categories(,observed)?"
 )
 
 
@@ -59,7 +59,6 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
     _check(options)
     # Imported here so that --help is quick.
     from ehr_models.trained.folder import load_trained
-    from ehr_models.trained.mplite import TrainedMPLite
     from studies.engine.session.display import Display
     from studies.serving.scored import Request
 
@@ -75,19 +74,20 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
             cpus=options.cpus,
             progress=display.progress,
         )
-        if isinstance(model, TrainedMPLite):
-            from studies.mplite.new_visits import score_visits
-
-            scored = score_visits(model, request)
-        else:
-            from studies.ipdm.new_rows import score_rows
-
-            scored = score_rows(model, request)
+        scored = score(model, request)
         _write_csv(scored.rows, options.out)
         display.say(f"Predictions for {scored.samples:,} samples{_label(scored.synthetic)}: {options.out}")
         metrics, lines = _measured(scored.labelled) if scored.labelled else ({}, ["There are no answers to score."])
         display.say("\n".join([*scored.notes, *lines]))
     return metrics
+
+
+def score(model: Any, request: Request) -> Scored:
+    from ehr_models.trained.mplite import TrainedMPLite
+    from studies.ipdm.new_rows import score_rows
+    from studies.mplite.new_visits import score_visits
+
+    return score_visits(model, request) if isinstance(model, TrainedMPLite) else score_rows(model, request)
 
 
 def _label(synthetic: bool) -> str:
@@ -156,7 +156,7 @@ def _measured(labelled: Labelled) -> tuple[dict[str, dict[str, float]], list[str
     metrics = {name: estimate.summary() for name, estimate in measured.items()}
     return metrics, [
         f"\nScores on the {len(labelled.targets):,} samples with an answer (95% intervals over patients):",
-        *(f"  {name:22}{with_interval(score)}" for name, score in metrics.items()),
+        *(f"  {name:22}{with_interval(one)}" for name, one in metrics.items()),
         "They are too high if the model was trained or chosen on any of these patients.",
     ]
 

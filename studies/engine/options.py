@@ -136,6 +136,15 @@ class SearchOptions(RunOptions):
     dry_run: bool = False
     """Show the space, the budget and the placement, make the real run's checks, and train nothing."""
 
+    def check(self) -> None:
+        super().check()
+        for flag, method in (("sampler", "sample_independent"), ("pruner", "prune")):
+            if not (
+                isinstance(given := getattr(self, flag), str | None)
+                or (hasattr(given, method) and not isinstance(given, type))
+            ):
+                raise InputError(f"{flag} must be one of Optuna's {flag}s, as an object.")
+
     @property
     def sampler_name(self) -> str:
         return self.sampler if isinstance(self.sampler, str) else type(self.sampler).__name__

@@ -7,7 +7,7 @@ import difflib
 import itertools
 import math
 import tomllib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Space:
 
     `identifying` keys, such as the backbone, say which model is studied rather than how it is tuned.
     """
+
+    typed = True  # whether each value must have its default's type
 
     def __init__(self, defaults: Settings, searched: Mapping[str, Any], identifying: Collection[str] = ()) -> None:
         self.identifying = identifying
@@ -166,24 +168,25 @@ class Space:
             close = difflib.get_close_matches(key.lower(), known, 1)
             remedy = f"Did you mean {close[0]}?" if close else f"The settings are {', '.join(sorted(plain))}."
             raise InputError(f"The space names {key!r}, which is not a setting. {remedy}")
-        kind = type(plain[name])
+        kind, any_type = type(plain[name]), plain[name] is None or not self.typed
 
         def typed(value: Any) -> Any:
+            value = value.item() if hasattr(value, "item") else value  # NumPy's
             if kind is float and type(value) is int:
                 return float(value)
-            # A default of None says nothing of the other values' type.
-            fits = value is None or (type(value) in KINDS if plain[name] is None else type(value) is kind)
+            fits = value is None or (type(value) in KINDS if any_type else type(value) is kind)
             if not fits or (type(value) is float and not math.isfinite(value)):
-                rule = KINDS.get(kind, "a number, text, True, False or None")
+                rule = "a number, text, True, False or None" if any_type or kind not in KINDS else KINDS[kind]
                 raise InputError(f"The space gives {key} the value {value!r}; it must be {rule}.")
             return value
 
         if not isinstance(domain, Range):
-            choices = list(dict.fromkeys(map(typed, domain if isinstance(domain, list | tuple) else [domain])))
+            several = isinstance(domain, Iterable) and not isinstance(domain, str)
+            choices = list(dict.fromkeys(map(typed, domain if several else [domain])))
             if not choices:
                 raise InputError(f"The space gives {key} an empty list; name at least one value.")
             return choices
-        if plain[name] is None:
+        if any_type and kind is not float:
             kind = int if type(domain.low) is type(domain.high) is int else float
         if kind not in (int, float):
             raise InputError(f"The space gives {key} a range, but it is not a number; list its choices.")

@@ -14,8 +14,8 @@ from ehr_models.data.tabular.reading import read_table
 from ehr_models.data.tabular.records import Feature
 from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, encode
 from ehr_models.errors import InputError
-from ehr_models.metrics import ClassTargets
-from ehr_models.trained.ipdm import TrainedIPDM, probability_columns
+from ehr_models.metrics import ClassTargets, NumberTargets
+from ehr_models.trained.tabular import TrainedOnTable, probability_columns
 from studies.serving.scored import Labelled, Request, Scored
 
 
@@ -23,15 +23,17 @@ from studies.serving.scored import Labelled, Request, Scored
 class Rows:
     keys: pd.DataFrame  # what says which row is which, with "patient" where the data names people
     columns: pd.DataFrame
-    labels: np.ndarray  # a place in the classes, or NaN
+    labels: np.ndarray  # a place in the classes or the number itself; NaN where unknown
     synthetic: bool
     notes: tuple[str, ...] = ()
 
 
-def score_rows(model: TrainedIPDM, request: Request) -> Scored:
+def score_rows(model: TrainedOnTable, request: Request) -> Scored:
     if request.next_visit:
-        raise InputError("--next-visit has no meaning for an IPDM model; leave it out.")
+        raise InputError("--next-visit has no meaning for a model of table rows; leave it out.")
     task = model.facts["task"]
+    if not model.features:
+        raise InputError("This model takes arrays. In Python: studies.load(STUDY).predict(inputs).")
     read = _adni if task.startswith("ad_") else _icu if task == "icu_death" and request.data.is_dir() else _table
     rows = read(model, request)
     if rows.columns.empty:
@@ -41,22 +43,23 @@ def score_rows(model: TrainedIPDM, request: Request) -> Scored:
     scored = pd.concat([rows.keys.reset_index(drop=True), predictions], axis=1)
     notes, labelled, known = list(rows.notes), None, ~np.isnan(rows.labels)
     if known.any():
-        scored["observed"] = pd.Series(rows.labels).map(dict(enumerate(model.classes)))
+        scored["observed"] = pd.Series(rows.labels).map(dict(enumerate(model.classes)) or float)
+        answers = rows.labels[known]
         labelled = Labelled(
             patients=scored.get("patient", scored.index).to_numpy()[known],
-            targets=ClassTargets(rows.labels[known].astype(np.int64), model.classes),
-            predictions=predictions[probability_columns(model.classes)].to_numpy()[known],
+            targets=ClassTargets(answers.astype(np.int64), model.classes) if model.classes else NumberTargets(answers),
+            predictions=predictions[probability_columns(model.classes) or "prediction"].to_numpy()[known],
         )
     if affected := np.count_nonzero(predictions.unknown_categories):
         notes.append(f"{affected:,} rows have a category that is new to the model, which reads it as unknown.")
     return Scored(rows=scored, samples=len(scored), labelled=labelled, synthetic=rows.synthetic, notes=notes)
 
 
-def _table(model: TrainedIPDM, request: Request) -> Rows:
+def _table(model: TrainedOnTable, request: Request) -> Rows:
     table = read_table(request.data, having=model.features[0].name)
     label, labels, notes = model.facts["label"], np.full(len(table.cells), np.nan), []
     if label and table.has(label):
-        feature = Feature(label, label, model.classes)
+        feature = Feature(label, label, model.classes or None)
         answers = table.columns_for([feature])
         labels = encode(answers, [feature])[:, 0]
         if strange := np.count_nonzero(answers[label].notna() & np.isnan(labels)):
@@ -65,7 +68,7 @@ def _table(model: TrainedIPDM, request: Request) -> Rows:
     return Rows(keys, model.typed(table), labels, table.has(SYNTHETIC_COLUMN), tuple(notes))
 
 
-def _adni(model: TrainedIPDM, request: Request) -> Rows:
+def _adni(model: TrainedOnTable, request: Request) -> Rows:
     table = read_table(find_adni(request.data), having=model.features[0].name)
     labels = pd.Series(np.nan, table.cells.index)
     if table.has("DX"):
@@ -75,7 +78,7 @@ def _adni(model: TrainedIPDM, request: Request) -> Rows:
     return Rows(keys, model.typed(table), labels.to_numpy(float, na_value=np.nan), table.has(SYNTHETIC_COLUMN))
 
 
-def _icu(model: TrainedIPDM, request: Request) -> Rows:
+def _icu(model: TrainedOnTable, request: Request) -> Rows:
     download, stride = find_download(request.data), round((model.facts["stride_hours"] or 1) * HOUR)
     read = read_windows(download, stride, None, request.cpus, request.progress)
     stay, ends = read["stay"], WINDOW + read["step"].astype(np.int64) * stride

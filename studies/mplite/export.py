@@ -1,13 +1,13 @@
 """MPLite as an MLflow model. A row is a patient."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ehr_models.data.visits.samples import NextVisitData
-from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
-from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.protocol import Settings
+from ehr_models.trained.classes import class_facts
 from studies.serving.packaging import COUNT, NUMBER, TEXT, list_of, write_model
 
 VISIT = {
@@ -24,12 +24,12 @@ MADE_UP_VISITS = [
 ]
 
 
-def export_mplite(data: NextVisitData, protocol: str, settings: Settings, weights: Path, folder: Path) -> None:
+def export_mplite(
+    data: NextVisitData, protocol: str, settings: Settings, weights: Path, folder: Path, own: Mapping[str, type] = {}
+) -> None:
     """With its first two arguments given, a `Study.export`."""
     from ehr_models.trained.mplite import TOP  # it imports pandas, which a search starts without
 
-    if settings["backbone"] not in BACKBONES:
-        raise InputError(f"A model cannot carry the code of your backbone {settings['backbone']!r}. Use {weights}.")
     vocabulary, targets, outcome = data.train.vocabulary, data.train.targets, data.train.outcome
     inputs = {"visits": list_of(VISIT), "abnormal_labs": list_of(TEXT)}
     example: dict[str, Any] = {"visits": MADE_UP_VISITS, "abnormal_labs": list(vocabulary.labs[:2])}
@@ -43,6 +43,7 @@ def export_mplite(data: NextVisitData, protocol: str, settings: Settings, weight
         "data": data.source,
         "synthetic": data.synthetic,
         "settings": dict(settings),
+        "class": class_facts(own[settings["backbone"]]) if settings["backbone"] in own else None,
         "outcome": outcome,
         "system": vocabulary.system,
         "codes": vocabulary.codes,

@@ -1,6 +1,5 @@
 """What MPLite's studies share."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from ehr_models.errors import InputError
 from ehr_models.mplite.pretraining import LabPretraining
 from ehr_models.mplite.settings import PRETRAINING
 from ehr_models.protocol import Settings
-from ehr_models.storage import digest
+from ehr_models.trained.classes import class_facts
 from studies.engine.space import Space
 from studies.engine.study import Stage
 
@@ -48,4 +47,4 @@ def without_labs(space: Space, file: Path | None) -> Space:
 
 def code_facts(classes: Mapping[str, type]) -> dict[str, str]:
     """Facts that change with the classes' source, so that a study is not resumed with a model that was edited."""
-    return {f"{name}_code": digest(inspect.getsource(one)) for name, one in classes.items()}
+    return {f"{name}_code": class_facts(one)["source"] for name, one in classes.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ehr_models.data.tabular.encoding import Column
 from ehr_models.trained.folder import save_trained
 from studies.engine.execution.upload import package_files
 from studies.engine.storage.provenance import ROOT
@@ -25,15 +26,34 @@ def list_of(items: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "array", "items": items}
 
 
+def table_signature(columns: Sequence[Column], classes: tuple[str, ...]) -> dict[str, Any]:
+    """For `write_model`, of a model that takes table rows."""
+    from ehr_models.trained.tabular import probability_columns  # it imports pandas, which a search starts without
+
+    def typical(column: Column) -> float | str | None:
+        """A rounded mean or the commonest category, so that the example is nobody's row."""
+        if column.feature.categories is None:
+            return float(f"{column.centre:.2g}")
+        return column.feature.categories[column.common[0]] if column.common else None
+
+    probabilities = dict.fromkeys(probability_columns(classes), NUMBER)
+    return {
+        # MLflow would refuse whole numbers for a double, ">1700" for any number, and a site's number for text.
+        "inputs": {column.feature.name: ANY for column in columns},
+        "outputs": {"prediction": TEXT if classes else NUMBER, **probabilities, "unknown_categories": COUNT},
+        "example": {column.feature.name: typical(column) for column in columns},
+    }
+
+
 def write_model(
     folder: Path,
     facts: Mapping[str, Any],
     weights: Path,
     *,
-    inputs: Columns,
-    outputs: Columns,
-    example: Mapping[str, Any],
     libraries: Sequence[str],
+    inputs: Mapping[str, Any] = {},
+    outputs: Mapping[str, Any] = {},
+    example: Mapping[str, Any] = {},
     params: Mapping[str, int] | None = None,
 ) -> None:
     """Fill the empty `folder`. `example` is one made-up row, and `libraries` are what this kind of model adds."""
@@ -55,8 +75,8 @@ def write_model(
             python_model=str(ENTRY),
             mlflow_model=model,
             code_paths=[str(_staged_code(Path(scratch)))],
-            signature=ModelSignature(schema(inputs), schema(outputs), defaults),
-            input_example=pd.DataFrame([example]),
+            signature=ModelSignature(schema(inputs), schema(outputs), defaults) if inputs else False,
+            input_example=pd.DataFrame([example]) if example else None,
             # Without a local label such as +cpu, which no public index serves.
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in (*LIBRARIES, *libraries)],
             metadata={key: facts[key] for key in ("model", "task", "protocol", "data", "synthetic")},

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ehr_models.metrics import Targets
-from ehr_models.protocol import Progress
+from ehr_models.protocol import Progress, silent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +15,8 @@ class Request:
     data: Path
     top: int
     next_visit: bool
-    cpus: int | None
-    progress: Progress
+    cpus: int | None = None
+    progress: Progress = silent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import gzip
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -215,7 +215,8 @@ def connect(cache: Path | None = None, cpus: int | None = None, progress: Progre
             "disabled_optimizers": "join_order,build_side_probe_side",
         }
         with duckdb.connect(config=config) as database:
-            database.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
+            with suppress(duckdb.InvalidInputException):  # in Jupyter it measures progress only with ipywidgets
+                database.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
             database.execute("SET TimeZone = 'UTC'")  # or zoned Parquet times would follow the machine's clock
             yield Scanner(database, progress)
 

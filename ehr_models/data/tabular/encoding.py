@@ -4,8 +4,10 @@ Shapes: S samples, F features, D numeric inputs.
 """
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +29,13 @@ class Column:
     def levels(self, values: np.ndarray) -> np.ndarray:
         """A value that ties with several cuts takes the middle level, so that two-valued features stay apart."""
         return (np.searchsorted(self.cuts, values, "left") + np.searchsorted(self.cuts, values, "right")) // 2
+
+
+def columns_from_json(saved: Iterable[Mapping[str, Any]]) -> tuple[Column, ...]:
+    def frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+    return tuple(Column(**frozen({**one, "feature": Feature(**frozen(one["feature"]))})) for one in saved)
 
 
 @lru_cache(maxsize=8)

@@ -12,7 +12,7 @@ from ehr_models.data.groups import SEXES, age_bands
 from ehr_models.data.splits import SPLITS, TEST, TRAIN, VALID, by_rarity, read_split_file, split_patients
 from ehr_models.data.tabular.records import FEWEST_SHARING, Feature, Records
 from ehr_models.errors import InputError
-from ehr_models.metrics import ClassTargets
+from ehr_models.metrics import ClassTargets, NumberTargets
 from ehr_models.protocol import Dataset
 from ehr_models.storage import digest
 
@@ -56,14 +56,19 @@ class Samples:
     columns: pd.DataFrame  # floats or text
     descriptions: Mapping[str, str]
     patients: np.ndarray
-    targets: ClassTargets
+    targets: ClassTargets | NumberTargets
     groups: Mapping[str, np.ndarray]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return getattr(self.targets, "classes", ())
 
     def split(self, units: np.ndarray, seed: int, file: Path | None, test_share: float | None = None) -> np.ndarray:
         """Each row's split. Rows of one unit stay together, in the stratum of their rarest class."""
         if file is not None:
             return read_split_file(file, units)
-        return split_patients(units, shares_for(test_share), seed, by_rarity(self.targets.labels))
+        strata = by_rarity(self.targets.values) if self.classes else None
+        return split_patients(units, shares_for(test_share), seed, strata)
 
     def dataset(
         self, splits: np.ndarray, *, source: str, synthetic: bool, counts: Mapping[str, int], notes: Sequence[str]
@@ -93,14 +98,14 @@ class Samples:
             test=parts[TEST],
             source=source,
             fingerprint=digest(
-                self.targets.classes,
+                self.classes,
                 [astuple(feature)[1:] for feature in features],
-                *(array for part in parts for array in (part.patients, part.values, part.targets.labels)),
+                *(array for part in parts for array in (part.patients, part.values, part.targets.values)),
             ),
             counts={name: int(count) for name, count in counts.items()}
             | {f"{name}_samples": len(part.targets) for name, part in zip(SPLITS, parts, strict=True)},
             synthetic=synthetic,
-            notes=(*notes, *_scarcity_notes(parts)),
+            notes=(*notes, *(_scarcity_notes(parts) if self.classes else ())),
         )
 
     def _records(self, rows: np.ndarray, features: tuple[Feature, ...]) -> Records:
@@ -108,7 +113,7 @@ class Samples:
             patients=self.patients[rows],
             values=encode(self.columns[rows], features),
             features=features,
-            targets=ClassTargets(self.targets.labels[rows], self.targets.classes),
+            targets=self.targets.take(rows),  # type: ignore[arg-type]
             groups={name: members[rows] for name, members in self.groups.items()},
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ehr_models.data.tabular.encoding import fit_columns, numeric
 from ehr_models.data.tabular.records import Records
-from ehr_models.ipdm.scoring import class_shares, log_loss, scores_and_loss
+from ehr_models.ipdm.scoring import class_shares, scores_and_loss
 from ehr_models.protocol import Build, Scores, Setup
 from ehr_models.training import Untrained
 
@@ -36,10 +36,13 @@ class Fitted(Untrained):
 
     def _folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Rows to fit and rows to score. A fold that would take a whole class away is left out."""
-        patients, patient_S = np.unique(self.train.patients, return_inverse=True)
-        fold_S = np.random.default_rng(self.seed).permutation(len(patients))[patient_S] % FOLDS
-        held_out = (fold_S == fold for fold in np.unique(fold_S))
-        return [(~held, held) for held in held_out if set(self.labels_S[~held]) == set(self.labels_S)]
+        from sklearn.model_selection import StratifiedGroupKFold
+
+        if min(len(np.unique(self.train.patients)), np.bincount(self.labels_S).max()) < FOLDS:
+            return []
+        splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=self.seed)
+        folds = splitter.split(self.labels_S, self.labels_S, self.train.patients)
+        return [(rest, held) for rest, held in folds if len(held) and set(self.labels_S[rest]) == set(self.labels_S)]
 
     def _every_class(self, probabilities: np.ndarray) -> np.ndarray:
         """scikit-learn knows only the classes that it was fitted on."""
@@ -57,24 +60,23 @@ class Majority(Fitted):
 class Logistic(Fitted):
     """On the gate's inputs: clipped and standardised numbers, one-hot categories and flags for missing values."""
 
-    STRENGTHS = (1.0, 0.003, 0.01, 0.03, 0.1, 0.3, 3.0, 10.0)  # inverse penalties; the first serves without folds
+    STRENGTHS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # inverse penalties
 
     def fit(self) -> Predict:
         from sklearn.linear_model import LogisticRegression
+        from sklearn.metrics import log_loss, make_scorer
+        from sklearn.model_selection import GridSearchCV
 
-        columns, folds = fit_columns(self.train), self._folds()
-        inputs = numeric(self.train.values, columns).astype(float)
-
-        def fitted(strength: float, rows: np.ndarray | slice) -> Any:
-            return LogisticRegression(C=strength, max_iter=2000).fit(inputs[rows], self.labels_S[rows])
-
-        def held_out_loss(strength: float) -> float:
-            return sum(
-                log_loss(self.labels_S[held], self._every_class(fitted(strength, rest).predict_proba(inputs[held])))
-                for rest, held in folds
+        columns, model = (
+            fit_columns(self.train),
+            LogisticRegression(C=self.settings.get("strength", 1.0), max_iter=2000),
+        )
+        if not self.settings and (folds := self._folds()):
+            loss = make_scorer(
+                log_loss, greater_is_better=False, response_method="predict_proba", labels=np.unique(self.labels_S)
             )
-
-        model = fitted(self.settings.get("strength") or min(self.STRENGTHS, key=held_out_loss), slice(None))
+            model = GridSearchCV(model, {"C": self.STRENGTHS}, scoring=loss, cv=folds)
+        model.fit(numeric(self.train.values, columns).astype(float), self.labels_S)
         return lambda values_SF: self._every_class(model.predict_proba(numeric(values_SF, columns)))
 
 
@@ -115,11 +117,12 @@ class BoostedTrees(Fitted):
 
         leaves, trees = self.settings.get("leaves", self.LEAVES[0]), self.settings.get("trees", 100)
         if folds and not self.settings:
+            # One fit gives every number of trees, where a grid search would fit each.
             losses = np.zeros((len(self.LEAVES), self.MOST_TREES))
             for curve, size in zip(losses, self.LEAVES, strict=True):
                 for rest, held in folds:
                     stages = fitted(size, self.MOST_TREES, rest).staged_predict_proba(inputs[held])
-                    curve += [log_loss(self.labels_S[held], self._every_class(stage)) for stage in stages]
+                    curve += [self.train.targets.take(held).loss(self._every_class(stage)) for stage in stages]
             best_size, last_tree = np.unravel_index(losses.argmin(), losses.shape)
             leaves, trees = self.LEAVES[best_size], int(last_tree) + 1
         model = fitted(leaves, trees, slice(None))

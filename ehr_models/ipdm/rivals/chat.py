@@ -118,6 +118,7 @@ class RemoteChat(ZeroShot):
                     f"{self.endpoint.rstrip('/')}/chat/completions",
                     json=chat | {"temperature": 0},
                     headers={"Authorization": f"Bearer {key}"} if key else {},
+                    auth=lambda request: request,  # or a login in ~/.netrc would be sent in place of the key
                     timeout=self.SECONDS,
                     # A record goes to the named address alone: not where it redirects, nor past a proxy in plain text.
                     allow_redirects=False,

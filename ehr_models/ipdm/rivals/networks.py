@@ -66,7 +66,7 @@ class MLP(OnRecords):
         return nn.Sequential(
             *(nn.Linear(train.inputs.shape[1], 512), nn.ReLU(), Dropout(settings["dropout"])),
             *(nn.Linear(512, UNITS), nn.ReLU(), Dropout(settings["dropout"])),
-            nn.Linear(UNITS, len(train.targets.classes)),
+            nn.Linear(UNITS, len(train.targets.classes)),  # type: ignore[union-attr]
         )
 
 
@@ -79,7 +79,7 @@ class OnWords(OnRecords):
         # The table's first row is for words that training lacks, and stays zero.
         words = nn.Embedding(int(train.inputs.max()) + 1, WORD_SIZE, padding_idx=0)
         reader, width = self.reader(settings["dropout"])
-        return nn.Sequential(words, reader, Dropout(settings["dropout"]), nn.Linear(width, len(train.targets.classes)))
+        return nn.Sequential(words, reader, Dropout(settings["dropout"]), nn.Linear(width, len(train.targets.classes)))  # type: ignore[union-attr]
 
 
 class _Convolutions(nn.Module):

@@ -1,6 +1,7 @@
 """The code that goes to a cluster. It is chosen by an allow-list, so that data and results beside it stay put."""
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -9,16 +10,19 @@ from pathlib import Path
 from studies.engine.storage.provenance import ROOT, UPLOADED_SOURCE, source_tags
 
 PACKAGES = ("ehr_models", "studies", "mlflow_server")
+CODE_FOLDER = "EHR_CODE_FOLDER"  # tells a driver the `script_folder` of the notebook or script that started it
 RESOURCES = (".toml", ".html", ".css")  # taken from our own packages only
 
 
 def script_folder() -> Path | None:
     """Where the running script's own modules are imported from, if it is a user's."""
+    if CODE_FOLDER in os.environ:
+        return Path(os.environ[CODE_FOLDER]) if os.environ[CODE_FOLDER] else None
     main = sys.modules["__main__"]
     if main.__spec__:  # python -m
         return None if main.__spec__.name.partition(".")[0] in PACKAGES else Path.cwd()
     script = Path(getattr(main, "__file__", ""))
-    return script.resolve().parent if script.suffix == ".py" else None
+    return script.resolve().parent if script.suffix == ".py" else Path.cwd() if "ipykernel" in sys.modules else None
 
 
 def stage_code(target: Path, own_code: Path | None = None) -> Path:

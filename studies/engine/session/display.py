@@ -1,8 +1,9 @@
-"""What the terminal shows: live bars on a terminal, a line now and then in a log."""
+"""What the user sees: live bars on a terminal or in a notebook, a line now and then in a log."""
 
 import sys
 import time
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -19,7 +20,12 @@ SECONDS_BETWEEN_LINES = 15
 class Display:
     def __init__(self) -> None:
         # No markup, since names come from users.
-        self.console = Console(file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        plain: dict[str, Any] = dict.fromkeys(("markup", "highlight", "emoji", "force_jupyter"), False)
+        self.in_notebook = Console().is_jupyter
+        self.console = Console(
+            file=sys.stdout, soft_wrap=True, force_terminal=False if self.in_notebook else None, **plain
+        )
+        self.output: Any = None  # in a notebook: the one that shows progress
         self.live = Live(
             console=self.console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
@@ -34,6 +40,7 @@ class Display:
 
     def __exit__(self, *details: object) -> None:
         self.live.stop()
+        self._show_in_notebook("")
 
     def say(self, *parts: RenderableType) -> None:
         self.live.update("")
@@ -45,7 +52,7 @@ class Display:
             self.say(text)
 
     def progress(self, doing: str, share: float) -> None:
-        self._draw([(doing, share, f"{share:.0%}" if share else "")])
+        self.draw([(doing, share, f"{share:.0%}" if share else "")])
 
     def show(self, status: dict[str, Any], *, done: bool) -> None:
         states = ", ".join(f"{count} {state}" for state, count in status["states"].items() if count)
@@ -60,22 +67,32 @@ class Display:
         ended = f"{status['ended']} of {status['runs']} ended" + (f" ({states})" if states else "")
         ended += "; waiting for a worker" * (not status["workers"])
         leaders = [f"  {one['objective']} {one['score']:.4f}  {one['name']}" for one in status["leaders"]]
-        self._draw([*bars, (status["stage"], status["done"] / status["runs"], ended)], leaders)
+        self.draw([*bars, (status["stage"], status["done"] / status["runs"], ended)], leaders)
 
-    def _draw(self, bars: list[tuple[str, float, str]], leaders: list[str] | None = None) -> None:
+    def draw(self, bars: list[tuple[str, float, str]], leaders: list[str] | None = None) -> None:
         rows = [(name, share, detail + self._time_left(name, share)) for name, share, detail in bars]
+        if self.in_notebook:
+            lines = [f"{name}  {'█' * round(20 * share):░<20}  {detail}" for name, share, detail in rows]
+            self._show_in_notebook("\n".join([*lines, *(leaders or [])]))
+            return
         if self.console.is_terminal:
             grid = Table.grid(padding=(0, 2))
             for name, share, detail in rows:
                 grid.add_row(Text(name), ProgressBar(1, share, width=24), Text(detail))
-            lines = [Text(line, no_wrap=True, overflow="ellipsis") for line in leaders or []]
-            self.live.update(Group(grid, *([Text("Leaders on validation"), *lines] if lines else [])), refresh=True)
+            best = [Text(line, no_wrap=True, overflow="ellipsis") for line in leaders or []]
+            self.live.update(Group(grid, *([Text("Leaders on validation"), *best] if best else [])), refresh=True)
             return
         for name, _, detail in rows:
             if time.monotonic() - self.last_lines.get(name, -SECONDS_BETWEEN_LINES) >= SECONDS_BETWEEN_LINES:
                 self.last_lines[name] = time.monotonic()
                 leader = f"; leader:{leaders[0]}" if leaders else ""
                 self.console.print(f"{name}: {detail}{leader}" if detail else name)
+
+    def _show_in_notebook(self, text: str) -> None:
+        if self.output:
+            self.output.update({"text/plain": text}, raw=True)
+        elif text:
+            self.output = import_module("IPython.display").display({"text/plain": text}, raw=True, display_id=True)
 
     def _time_left(self, name: str, share: float) -> str:
         """Judged by the pace since the work first moved, so that start-up and resumed work do not count."""

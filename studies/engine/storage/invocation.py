@@ -65,6 +65,8 @@ def _stored(value: Any) -> dict[str, Any]:
     if not hasattr(value, "__qualname__"):
         return {"$call": [type(value), _given(value)]} if is_dataclass(value) else {"$lost": type(value).__name__}
     source = str(getattr(value, "__module__", ""))
+    if hasattr(value, "_facts"):  # its notebook or script is not this process
+        return {"$lost": "class from a notebook or a script"}
     if source == "__main__":
         main = sys.modules[source]
         source = main.__spec__.name if main.__spec__ else str(Path(getattr(main, "__file__", "notebook")).absolute())
@@ -82,7 +84,7 @@ def _restored(stored: dict[str, Any]) -> Any:
         case {"$name": [source, name]}:
             return _find(source, name)
         case {"$lost": kind}:
-            raise InputError(f"The study was given a {kind}, which could not be kept. Use plain values in its script.")
+            raise InputError(f"The study was given a {kind}, which could not be kept. Use plain, importable ones.")
     return stored
 
 

@@ -156,6 +156,18 @@ class Record:
             self._studies[name] = optuna.create_study(study_name=stored, storage=self.storage, direction=direction)
         return self._studies[name]
 
+    def copy_of(self, name: str) -> optuna.Study:
+        if name not in self._studies:
+            raise InputError(
+                f"The record holds no Optuna study {name!r}. A table and the experiments have many searches."
+            )
+        optuna.copy_study(
+            from_study_name=self.prefix + name,
+            from_storage=self.storage,
+            to_storage=(copy := optuna.storages.InMemoryStorage()),
+        )
+        return optuna.load_study(study_name=self.prefix + name, storage=copy)
+
     @property
     def starts(self) -> list[dict[str, Any]]:
         """The "tags" that say what produced the runs numbered "from" onwards, oldest first."""

@@ -1,0 +1,29 @@
+"""DataFrames go through the same readers as files, and so through the same checks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from ehr_models.errors import InputError
+
+
+@contextmanager
+def as_files(data: Any, within: Path) -> Iterator[Any]:
+    """A DataFrame as a Parquet file, and a dictionary of them as a folder of such, for the time of the call."""
+    if not isinstance(data, pd.DataFrame | Mapping):
+        yield data
+        return
+    for private in (within.parent, within):
+        private.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix="frames-", dir=within) as folder:
+        for name, frame in (data if isinstance(data, Mapping) else {"DataFrame": data}).items():
+            if not (isinstance(frame, pd.DataFrame) and str(name).isidentifier() and frame.columns.is_unique):
+                raise InputError(f"{name!r} must be a table's name, and its value a DataFrame with distinct columns.")
+            frame = frame.rename(columns=str).reset_index(drop=not any(frame.index.names))
+            mixed = {column: "string" for column, kind in frame.dtypes.items() if kind in ("object", "category")}
+            frame.astype(mixed).to_parquet(Path(folder, f"{name}.parquet"), index=False)
+        yield Path(folder) if isinstance(data, Mapping) else Path(folder, "DataFrame.parquet")

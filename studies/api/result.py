@@ -1,0 +1,106 @@
+"""A stored study, as Python objects."""
+
+import html
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from ehr_models.errors import InputError
+from studies.api.frames import as_files
+from studies.engine.storage.folder import ORIGIN, Folder
+
+if TYPE_CHECKING:
+    import optuna
+
+
+class Result:
+    """What a study has found. It reads the study's folder whenever it is asked, and changes nothing there."""
+
+    def __init__(self, path: Path, classes: tuple[type, ...] = ()) -> None:
+        self.path, self._folder, self._classes = path, Folder(path), classes
+        self._origin = ""
+        self._folder.read_manifest()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        if not self._folder.summary.exists():
+            raise InputError(
+                f"The study {self._folder.name!r} has not finished. Run it again; `trials` works meanwhile."
+            )
+        return json.loads(self._folder.summary.read_text())
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        """Every setting of the winner."""
+        return self._of_search("best")["params"]
+
+    @property
+    def test(self) -> dict[str, dict[str, float]]:
+        """Each metric's "mean", "sd", "low" and "high", for the winner."""
+        return self._of_search("test")
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        from studies.engine.report.trials import trials_frame
+
+        return trials_frame(self.path)
+
+    @property
+    def optuna_study(self) -> "optuna.Study":
+        """A copy of the search in memory, for Optuna's plots and analyses."""
+        from studies.engine.storage.record import Record
+
+        with Record.reading(self._folder) as record:
+            return record.copy_of("search")
+
+    def predict(self, data: Any, *, top: int = 20, next_visit: bool = False) -> pd.DataFrame:
+        """The winner's predictions for a DataFrame or an array, or for files as `ehr-study predict` reads them."""
+        from ehr_models.trained.mplite import TrainedMPLite
+        from studies.commands.predict import score
+        from studies.serving.scored import Request
+
+        model = self._trained()
+        if not isinstance(data, str | os.PathLike | Mapping):
+            return model.answer(data, top) if isinstance(model, TrainedMPLite) else model.answer(data)
+        with as_files(data, self._folder.private) as path:
+            return score(model, Request(data=Path(path), top=top, next_visit=next_visit)).rows
+
+    def _trained(self) -> Any:
+        from ehr_models.trained.folder import load_trained
+        from studies.serving.packaging import TRAINED
+
+        if not (self._folder.model / ORIGIN).exists():
+            raise InputError(f"The study {self._folder.name!r} has saved no model. Run it to its end.")
+        if (
+            origin := (self._folder.model / ORIGIN).read_text()
+        ) != self._origin:  # the study may have gone on to a new winner
+            self._origin, self._model = origin, load_trained(self._folder.model / TRAINED, self._classes)
+        return self._model
+
+    def _of_search(self, field: str) -> Any:
+        if "best" not in (summary := self.summary):
+            raise InputError(f"{self._folder.name!r} is a table or a set of experiments. Its scores are in `summary`.")
+        return summary[field]
+
+    def __repr__(self) -> str:
+        verdict = self._folder.verdict
+        headline = (
+            verdict.read_text("utf-8").partition("\n")[0].strip("*").replace("\\", "") if verdict.exists() else ""
+        )
+        return f"<Result {self._folder.name!r}: {headline or 'not finished'}>"
+
+    def _repr_html_(self) -> str | None:
+        """The report, in a frame that keeps its styles from the notebook's."""
+        if not self._folder.report.exists():
+            return None
+        page = html.escape(self._folder.report.read_text("utf-8"))
+        return f'<iframe sandbox title="Report" srcdoc="{page}" style="width: 100%; height: 720px; border: 0"></iframe>'
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """The study in this folder, which may still be running."""
+    return Result(Path(path).expanduser().resolve())

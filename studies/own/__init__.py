@@ -1,0 +1,1 @@
+"""Users' own networks and scikit-learn estimators."""
