@@ -83,6 +83,12 @@ class ClassTargets(Targets):
     def values(self) -> np.ndarray:
         return self.labels
 
+    @property
+    def shares(self) -> np.ndarray:
+        """Of each class. They are smoothed, so that a class with no sample stays possible."""
+        counts_C = np.bincount(self.labels, minlength=len(self.classes)) + 0.5
+        return counts_C / counts_C.sum()
+
     def loss(self, predictions: np.ndarray) -> float:
         """The log loss."""
         return float(-np.log(predictions[np.arange(len(self)), self.labels].clip(1e-15)).mean())

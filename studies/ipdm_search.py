@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ehr_models.ipdm.settings import DEFAULTS, PAPER_RATES, check_settings
+from ehr_models.ipdm.templates import templates
 from studies.engine.command import launch
 from studies.engine.space import Range, Space
 from studies.engine.storage.folder import Folder
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from studies.engine.study import Study
 
 SPACE = {
-    "lr": [float(f"{digit}e-{power}") for power in range(7, 0, -1) for digit in (1, 5)],  # the paper's 14
+    "lr": PAPER_RATES,
     "template": ["all"],
     "wording": ["digits", "levels", "both", "embedded"],
     "hard_cap": Range(0.5, 1.0),
@@ -48,8 +50,6 @@ def study(options: Options, progress: Progress) -> Study:
     # Imported here so that --help need not wait for PyTorch.
     from ehr_models.ipdm.model import IPDM
     from ehr_models.ipdm.rivals.baselines import BASELINES
-    from ehr_models.ipdm.settings import DEFAULTS, check_settings
-    from ehr_models.ipdm.templates import templates
     from studies.engine.study import Baseline, Study
     from studies.ipdm.costs import estimate_costs
     from studies.ipdm.export import export_ipdm

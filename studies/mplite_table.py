@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ehr_models.errors import InputError
 from studies.engine.command import command
-from studies.engine.options import MOST_RUNS, MOST_SEEDS, RunOptions, limited
+from studies.engine.options import MOST_RUNS, MOST_SEEDS, DataOptions, RunOptions, limited
+from studies.mplite.data import CohortOptions, load_cohort
 from studies.mplite_search import SPACE
 
 if TYPE_CHECKING:
@@ -92,26 +93,16 @@ def run_table(options: Options) -> dict[str, Any]:
 
 def read_studies(options: Options, identity: dict[str, Any], progress: Progress) -> dict[tuple[str, str], Study]:
     """What is studied, by the data set's name and the task."""
-    from ehr_models.data.next_visit import load_next_visit
-    from ehr_models.data.synthetic import demo_folder
     from ehr_models.mplite.model import MPLite
     from studies.engine.space import Space
     from studies.engine.study import Study
     from studies.mplite.parts import lab_pretraining
 
     studies: dict[tuple[str, str], Study] = {}
-    folders = dict.fromkeys(folder.resolve() for folder in options.data or [demo_folder(options.cache)])
+    shared = {flag.name: getattr(options, flag.name) for flag in fields(DataOptions)}
+    folders = dict.fromkeys(folder.resolve() for folder in options.data) or [None]
     for (place, folder), task in product(enumerate(folders, 1), dict.fromkeys(options.task)):
-        data = load_next_visit(
-            folder,
-            task=task,
-            protocol=options.protocol,
-            split_seed=options.split_seed,
-            split_file=options.split_file,
-            cache=options.cache,
-            cpus=options.cpus,
-            progress=progress,
-        )
+        data = load_cohort(CohortOptions(data=folder, task=task, **shared), progress)
         if not data.train.vocabulary.labs:
             raise InputError(f"{folder} has no labs, so there is no MPLite to compare. Add them, or use mplite-search.")
         source = f"{data.source} ({place})" if (data.source, task) in studies else data.source

@@ -16,7 +16,6 @@ from ehr_models.ipdm.network.gate import choose
 from ehr_models.ipdm.network.mixture import Mixture, collate, round_up
 from ehr_models.ipdm.predictor import Description, Predictor
 from ehr_models.ipdm.rates import CHECK_EVERY, Overwriting, rates, refuse_too_low
-from ehr_models.ipdm.scoring import class_shares, scores_and_loss
 from ehr_models.ipdm.step import Step, Stepper
 from ehr_models.nn.adam import Adam
 from ehr_models.protocol import Scores, Setup
@@ -32,7 +31,7 @@ class IPDM(Predictor, TorchModel):
         self.prompts = self.description.prompts(setup.train)
         self.inputs_SD = numeric(setup.train.values, self.description.columns)
         self.labels_S = setup.train.targets.labels.astype(np.int64)
-        self.log_prior_C = np.log(class_shares(setup.train.targets))
+        self.log_prior_C = np.log(setup.train.targets.shares)
         self.steps_per_epoch = math.ceil(len(self.labels_S) / self.config.batch_size)
         self.rates = rates(self.config, setup.epochs * self.steps_per_epoch)
 
@@ -110,4 +109,4 @@ class IPDM(Predictor, TorchModel):
         probabilities_SC = self.predict(split)
         if not np.isfinite(probabilities_SC).all():
             raise Diverged(f"The predictions are no longer finite at lr={self.config.lr:g}.")
-        return scores_and_loss(split.targets, probabilities_SC)
+        return split.targets.scores(probabilities_SC) | {"loss": split.targets.loss(probabilities_SC)}

@@ -17,8 +17,6 @@ def as_files(data: Any, within: Path) -> Iterator[Any]:
     if not isinstance(data, pd.DataFrame | Mapping):
         yield data
         return
-    for private in (within.parent, within):
-        private.mkdir(mode=0o700, parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="frames-", dir=within) as folder:
         for name, frame in (data if isinstance(data, Mapping) else {"DataFrame": data}).items():
             if not (isinstance(frame, pd.DataFrame) and str(name).isidentifier() and frame.columns.is_unique):

@@ -66,7 +66,7 @@ class Result:
         model = self._trained()
         if not isinstance(data, str | os.PathLike | Mapping):
             return model.answer(data, top) if isinstance(model, TrainedMPLite) else model.answer(data)
-        with as_files(data, self._folder.private) as path:
+        with as_files(data, self.path) as path:
             return score(model, Request(data=Path(path), top=top, next_visit=next_visit)).rows
 
     def _trained(self) -> Any:

@@ -41,7 +41,7 @@ def _in_driver(task: str, study: Recipe, flags: dict[str, Any]) -> Recipe:
         "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
         CODE_FOLDER: str(script_folder() or ""),
     }
-    with as_files(recipe.options.data, recipe.options.cache) as data, Display() as display:
+    with as_files(recipe.options.data, recipe.options.make_cache()) as data, Display() as display:
         request = cloudpickle.dumps((task, replace(recipe.options, data=data), recipe.describe))
         ours, theirs = Pipe()
         command = [sys.executable, "-P", "-m", "studies.api.driver", str(theirs.fileno())]

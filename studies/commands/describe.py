@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from ehr_models.errors import InputError
 from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
+from studies.engine.options import DataOptions
 from studies.ipdm.data import RecordFlags, RecordOptions, load_records
 from studies.mplite.data import CohortOptions, load_cohort
 
 if TYPE_CHECKING:
-    from ehr_models.protocol import Dataset, Progress
+    from ehr_models.protocol import Dataset
 
 NEXT_VISIT_TASKS = ("diagnosis", "heart_failure")
 SPLITS = ["train", "valid", "test", "all"]
@@ -23,7 +24,7 @@ HIDING = "Hidden: cells of 1 to 10 patients, and those from which a subtraction 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(RecordFlags):
+class Options(RecordFlags, DataOptions):
     """Show the cohort table that a search with these flags would train on, and save it as CSV. Nothing is trained."""
 
     task: Literal["diagnosis", "heart_failure", "ad_diagnosis", "ad_progression", "icu_death", "table"] | None = None  # type: ignore[assignment]
@@ -32,18 +33,8 @@ class Options(RecordFlags):
     """In place of --task: whether the next admission has a code that starts with one of these."""
     data: Path | None = None
     """The data, as for a search. Without it: the synthetic demo."""
-    out: Path = Path("runs")
-    """The folder for the cache, which searches share. It holds patient data."""
     csv: Path | None = None
     """Where to save the table. Default: cohort-TASK.csv under --out."""
-    split_seed: int = 0
-    """Seeds who is in which split."""
-    split_file: Path | None = None
-    """A CSV file with columns patient and split, in place of a drawn split."""
-    protocol: Literal["sound", "paper"] = "sound"
-    """paper: the paper's own cut-offs and splits."""
-    cpus: int | None = None
-    """CPU cores to read with. Default: all."""
 
 
 def describe(options: Options) -> None:
@@ -60,14 +51,18 @@ def describe(options: Options) -> None:
     from studies.engine.session.display import Display
 
     search = _search_options(options)
+    search.check()
+    search.make_cache()
     task = search.chosen_task
     path = options.csv or search.out / f"cohort-{task}{'' if options.data else '-demo'}.csv"
     refuse_to_replace(path, "--csv", lambda header: header[2:] == SPLITS)
     with Display() as display:
-        data = _load(search, display.progress)
+        data: Dataset[Any]
         if isinstance(search, CohortOptions):
+            data = load_cohort(search, display.progress)
             counts, caveat = published.NEXT_VISIT.get(data.source, {}), published.NEXT_VISIT_CAVEAT
         else:
+            data = load_records(search, display.progress)
             counts, caveat = {} if data.synthetic else published.RECORDS.get(task, {}), published.RECORDS_CAVEAT
         title = f"{data.source}{' (SYNTHETIC data)' * data.synthetic}"
         columns, rows = [title, task, *SPLITS], cohort_rows(data, counts)
@@ -96,13 +91,6 @@ def _search_options(options: Options) -> CohortOptions | RecordOptions:
     if stray := given.keys() - {one.name for one in fields(kind)}:
         raise InputError(f"--{min(stray).replace('_', '-')} has no meaning for --task {task}; leave it out.")
     return kind(**given)
-
-
-def _load(search: CohortOptions | RecordOptions, progress: Progress) -> Dataset[Any]:
-    search.check()
-    for private in (search.cache.parent, search.cache):
-        private.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return load_cohort(search, progress) if isinstance(search, CohortOptions) else load_records(search, progress)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -14,7 +14,7 @@ from tyro.conf import Positional
 from ehr_models.errors import InputError
 from studies.engine.command import command
 from studies.engine.options import refuse_password
-from studies.engine.storage.folder import Folder, folders_under
+from studies.engine.storage.folder import Folder, folders_under, only_one
 
 if TYPE_CHECKING:
     from studies.engine.storage.record import Run
@@ -80,10 +80,7 @@ def _find(options: Options) -> tuple[Folder, Run]:
         folders = [one for one in folders if one.read_manifest()["id"] == tags.get("study_id")]
     if not folders:
         raise InputError(f"No study under {options.out} has that run. Give --out the folder that its study was given.")
-    if len(folders) > 1:
-        names = ", ".join(one.name for one in folders)
-        raise InputError(f"{options.out} holds several studies; choose one with --name: {names}.")
-    with Record.reading(folder := folders[0]) as record:
+    with Record.reading(folder := only_one(folders)) as record:
         for run in record.runs:
             if run.id == record_id and run.kind in KINDS:
                 return folder, run

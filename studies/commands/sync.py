@@ -7,7 +7,7 @@ from ehr_models.errors import InputError
 from studies.engine.command import command
 from studies.engine.errors import StudyFailed
 from studies.engine.options import RunOptions
-from studies.engine.storage.folder import folders_under, write_json
+from studies.engine.storage.folder import folders_under, only_one, write_json
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,7 @@ def sync(flags: Options) -> None:
 
     options = RunOptions(**vars(flags))
     options.check()
-    folder, *others = folders_under(options.out.resolve(), options.name)
-    if others:
-        names = ", ".join(one.name for one in (folder, *others))
-        raise InputError(f"{options.out} holds several studies; choose one with --name: {names}.")
+    folder = only_one(folders_under(options.out.resolve(), options.name))
     manifest = folder.read_manifest()
     with folder.locked(), Record.of(folder, manifest, options.storage) as record:
         if not record.runs:

@@ -55,10 +55,10 @@ class _Unbreakable:
 
 def command(options: type[Options], main: Callable[[Options], object], argv: Sequence[str] | None = None) -> None:
     """Call `main` with the flags. Exit status: 2 for a mistake in the input, 1 for a failure, 130 if interrupted."""
-    parsed = tyro.cli(options, args=argv)
-    prepare_process()
     with redirect_stdout(_Unbreakable(sys.stdout)), redirect_stderr(_Unbreakable(sys.stderr)):
         try:
+            parsed = tyro.cli(options, args=argv)
+            prepare_process()
             _explaining(main, parsed)
         finally:
             sys.stdout.flush()

@@ -34,15 +34,9 @@ def lasting(out: Path) -> Path:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class DataOptions:
     out: Path = Path("runs")
     """The folder for studies, the cache and mlflow.db. It holds patient data."""
-    name: str | None = None
-    """The study's folder under --out. The same command again resumes it."""
-    epochs: int | None = limited(None, 1, MOST_RUNS)
-    """Epochs a trial."""
-    seed: int = limited(0, 0)
-    """Seeds the search and the training."""
     split_seed: int = limited(0, 0)
     """Seeds who is in which split."""
     split_file: Path | None = None
@@ -51,6 +45,25 @@ class RunOptions:
     """paper: the paper's own cut-offs and splits, for comparison with its tables."""
     cpus: int | None = limited(None, 1)
     """CPU cores to use. Default: all that this process may use."""
+
+    @property
+    def cache(self) -> Path:
+        return self.out.resolve() / "cache"
+
+    def make_cache(self) -> Path:
+        for private in (self.cache.parent, self.cache):
+            private.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self.cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(DataOptions):
+    name: str | None = None
+    """The study's folder under --out. The same command again resumes it."""
+    epochs: int | None = limited(None, 1, MOST_RUNS)
+    """Epochs a trial."""
+    seed: int = limited(0, 0)
+    """Seeds the search and the training."""
     gpus: int | None = limited(None, 0)
     """GPUs to use. Default: all that are visible. On a cluster, the most to ask for."""
     trials_per_gpu: int | None = limited(None, 1, 256)
@@ -86,10 +99,6 @@ class RunOptions:
     @property
     def folder(self) -> Path:
         return self.out.resolve() / (self.name or self.default_name)
-
-    @property
-    def cache(self) -> Path:
-        return self.out.resolve() / "cache"
 
     def check(self) -> None:
         for option in fields(self):

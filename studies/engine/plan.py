@@ -29,8 +29,7 @@ def show_plan(options: Options, describe: Callable[[Options, Progress], Study], 
     folder.check()
     folder.check_idle()
     cluster.check(options)
-    for private in (options.cache.parent, options.cache):
-        private.mkdir(mode=0o700, parents=True, exist_ok=True)
+    options.make_cache()
     with display or Display() as display:
         study = with_flags(describe(options, display.progress), options)
         space, budget = study.space, Budget.of(study, options)

@@ -11,7 +11,6 @@ import numpy as np
 
 from ehr_models.data.tabular.encoding import fit_columns, numeric
 from ehr_models.data.tabular.records import Records
-from ehr_models.ipdm.scoring import class_shares, scores_and_loss
 from ehr_models.protocol import Build, Scores, Setup
 from ehr_models.training import Untrained
 
@@ -32,7 +31,8 @@ class Fitted(Untrained):
         return self.fitted(split.values)
 
     def score(self, split: Any) -> Scores:
-        return scores_and_loss(split.targets, self.predict(split))
+        predictions = self.predict(split)
+        return split.targets.scores(predictions) | {"loss": split.targets.loss(predictions)}
 
     def _folds(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Rows to fit and rows to score. A fold that would take a whole class away is left out."""
@@ -53,7 +53,7 @@ class Fitted(Untrained):
 
 class Majority(Fitted):
     def fit(self) -> Predict:
-        shares_C = class_shares(self.train.targets)
+        shares_C = self.train.targets.shares
         return lambda values_SF: np.tile(shares_C, (len(values_SF), 1))
 
 

@@ -236,9 +236,6 @@ class _Searcher(_Adapter, Searcher):
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         pass
 
-    def get_state(self) -> dict[str, Any]:
-        return {}
-
     def save(self, checkpoint_path: str) -> None:
         Path(checkpoint_path).touch()
 

@@ -159,6 +159,6 @@ def opened(options: RunOptions, display: Display | None = None) -> Iterator[Sess
     cluster.prepare_environment(options)
     folder = Folder(options.folder)
     with folder.locked(), display or Display() as shown, logging_to(folder.log), ExitStack() as closing:
-        options.cache.mkdir(mode=0o700, exist_ok=True)
+        options.make_cache()
         cluster.check(options)
         yield Session(options, shown, closing)

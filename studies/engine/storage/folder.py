@@ -191,6 +191,13 @@ def folders_under(out: Path, name: str | None = None) -> list[Folder]:
     raise InputError(f"{out} holds no study. Give --out the folder that the study was given.")
 
 
+def only_one(folders: list[Folder]) -> Folder:
+    if len(folders) > 1:
+        names = ", ".join(one.name for one in folders)
+        raise InputError(f"{folders[0].path.parent} holds several studies; choose one with --name: {names}.")
+    return folders[0]
+
+
 @contextmanager
 def durably(path: Path) -> Iterator[IO[bytes]]:
     """Like `replacing`, for a file that the record relies on: it is on the disk before the record says so."""

@@ -60,7 +60,7 @@ class Mean(Backbone):
 def run(recipe, out, *, mlflow=False, **flags):
     """As `studies.run`, without its own process and Ray."""
     recipe = recipe.with_flags(out=out, **{"final_seeds": 2, "finalists": 1} | flags)
-    with as_files(recipe.options.data, recipe.options.cache) as data, inline(mlflow=mlflow):
+    with as_files(recipe.options.data, recipe.options.make_cache()) as data, inline(mlflow=mlflow):
         run_study(replace(recipe.options, data=data), recipe.describe)
     return studies.load(recipe.options.folder)
 
