@@ -4,12 +4,15 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from sklearn.metrics import accuracy_score
 
 from ehr_models.errors import InputError
 from ehr_models.ipdm.settings import PAPER_RATES
 from ehr_models.protocol import silent
 from studies import ipdm_search
 from studies.engine.run import run_study
+from studies.engine.storage.answers import load_answers, predictions_of
+from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record
 from tests.ehr_models.ipdm.miniature import SMALL, save_model
 from tests.studies.inline import inline
@@ -47,7 +50,12 @@ def test_every_task_runs(request, tmp_path, electra, data, flags, patients):
     assert summary["synthetic"] == (data is None)
     assert patients in (None, summary["cohort"]["patients"])
     assert {"majority", "logistic_regression", "boosted_trees"} <= summary["baselines"].keys()
-    assert 0 <= summary["test"]["accuracy"]["mean"] <= 1
+    folder = Folder(tmp_path / "s")
+    labels = load_answers(folder)[1].labels
+    for arm, scores in {"winner": summary["test"], **summary["baselines"]}.items():
+        (chances,) = predictions_of(folder, summary["final_runs"][arm])
+        assert scores["accuracy"]["mean"] == pytest.approx(accuracy_score(labels, chances.argmax(1))), arm
+    assert summary["baselines"]["majority"]["auroc"]["mean"] == pytest.approx(0.5)
     trial = Record.in_file(tmp_path / "s/optuna.journal").runs[0]
     assert trial.curve[0]["train_load_0"] + trial.curve[0]["train_load_1"] == pytest.approx(1)
 

@@ -42,7 +42,7 @@ def plain_scores(language_model, model, batch):
         ("DistilBertForMaskedLM", "masked", {"dim": 32, "hidden_dim": 64, "n_heads": 2, "n_layers": 1}),
     ],
 )
-def test_an_expert_starts_as_the_checkpoint(tmp_path, kind, head, sizes):
+def test_an_expert_starts_as_the_checkpoint_and_can_memorise_a_batch(tmp_path, kind, head, sizes):
     plm = save_model(tmp_path, kind, initializer_range=0.2, **sizes)
     split = records(12, classes=("live", "grade 1", "xyz"))
     model = build(plm, split)
@@ -51,7 +51,10 @@ def test_an_expert_starts_as_the_checkpoint(tmp_path, kind, head, sizes):
     assert not batch.real_RL.all()
     expected = plain_scores(load_language_model(plm, head).model, model, batch)
     torch.testing.assert_close(model.network.expert_scores(batch), expected, atol=1e-4, rtol=1e-4)
-    assert np.isfinite(model.train_epoch(0)["loss"])
+    learner = build(plm, split, epochs=40, experts=1, lr=1e-2)
+    for epoch in range(40):
+        learner.train_epoch(epoch)
+    assert learner.score(split)["accuracy"] == 1
 
 
 def test_one_expert_trains_like_plain_adamw_over_the_whole_vocabulary(electra, train, valid):

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from sklearn.metrics import log_loss
 
 from ehr_models.errors import InputError
 from ehr_models.ipdm.rivals.chat import RemoteChat, parse
@@ -31,7 +32,8 @@ def test_each_rival_learns_and_every_searched_setting_matters(name, monkeypatch)
     train, valid = (records(count, features=2, seed=count, classes=CLASSES) for count in (96, 60))
     model = fitted(name, train)
     assert model.score(valid)["auroc"] > 0.8
-    assert 0 <= model.score(valid)["loss"] < 10
+    expected = log_loss(valid.targets.labels, model.predict(valid).clip(1e-15))
+    assert model.score(valid)["loss"] == pytest.approx(expected, rel=1e-4)
     np.testing.assert_allclose(model.predict(valid).sum(1), 1, atol=1e-6)
     for key, domain in RIVALS[name].searched.items():
         other = {"depth": 1, "smallest_leaf": 0.4, "leaves": 2, "trees": 5}.get(key) or (

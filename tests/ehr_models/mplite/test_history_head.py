@@ -179,7 +179,7 @@ def test_its_weights_alone_predict_with_any_backbone(backbone, task):
     weights = model.weights()
     rebuilt = Predictor.rebuild(model.setup.settings, train.vocabulary, N_CODES if task == "diagnosis" else 1, weights)
     assert np.array_equal(rebuilt.predict(valid), model.predict(valid))
-    assert np.isfinite(rebuilt.score(valid)["loss"])
+    assert rebuilt.score(valid) == pytest.approx(model.score(valid))
     assert not any({71, len(model.network.judges.patients)} & set(tensor.shape) for tensor in weights.values())
 
 

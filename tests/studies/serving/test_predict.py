@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from ehr_models.data.adni_synthetic import write_adni
 from ehr_models.data.icu_synthetic import write_icu
@@ -134,6 +135,9 @@ def test_a_model_from_mimic_iii_is_checked_on_mimic_iv(real_data, tmp_path, caps
     assert "new to the model" in capsys.readouterr().out
     score = metrics["recall_at_20" if task == "diagnosis" else "auroc"]
     assert 0 < score["low"] < score["mean"] < score["high"]
+    checked = rows.dropna(subset="observed")
+    if task == "heart_failure":
+        assert score["mean"] == pytest.approx(roc_auc_score(checked.observed, checked.probability))
 
 
 def test_a_registered_model_and_a_runs_model_are_found(mplite, runs, tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import numpy as np
 import pytest
 
 from ehr_models.data.next_visit import load_next_visit
@@ -30,16 +29,18 @@ def synthetic(tmp_path_factory):
 
 
 @pytest.mark.parametrize("demo", ["mimic-iii-clinical-database-demo-1.4", "mimic-iv-clinical-database-demo-2.2"])
-def test_runs_with_labs_on_a_real_demo(real_data, demo, task, backbone):
+def test_memorises_a_real_demo_with_labs(real_data, demo, task, backbone):
     data, settings = loaded(real_data / demo, task=task), published(backbone)
     encoder = LabPretraining(Setup(settings=settings | PRETRAINING, train=data.pool))
     encoder.train_epoch(0)
-    model = MPLite(Setup(settings=settings, train=data.train, epochs=5, pretrained=encoder.weights()))
-    before = model.predict(data.valid), model.score(data.train)["loss"]
-    assert np.isfinite([float(model.train_epoch(epoch)["loss"]) for epoch in range(5)]).all()
-    assert model.score(data.train)["loss"] != before[1]
-    assert model.predict(data.valid).shape == before[0].shape
-    assert np.isfinite(model.score(data.valid)["loss"])
+    model = MPLite(Setup(settings=settings, train=data.train, epochs=1000, pretrained=encoder.weights()))
+    for epoch in range(80):  # G-BERT, at its low rate, needs about 45
+        model.train_epoch(epoch)
+        scores = model.score(data.train)
+        # Code frequency scores 0.15 at most, and a coin's loss is 0.69.
+        if scores["weighted_f1"] > 0.8 if task == "diagnosis" else scores["auroc"] == 1 and scores["loss"] < 0.1:
+            return
+    pytest.fail(f"Its own training patients score only {scores}.")
 
 
 def test_beats_code_frequency_on_the_synthetic_demo(synthetic, task, backbone):

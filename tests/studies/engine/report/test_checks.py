@@ -1,3 +1,5 @@
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 
@@ -94,5 +96,15 @@ def test_a_long_list_of_rates_is_drawn_by_value_on_a_log_axis():
 def test_conditional_settings_and_equal_scores_can_be_drawn():
     trials = [trial({"net": "a", "a.size": n + 1} if n % 2 else {"net": "b"}, 0.5) for n in range(11, -1, -1)]
     evidence = evidence_of({"net": ["a", "b"], "a.size": Range(1, 12, log=True)}, trials)
-    for check in (slices, importance, isolation, budget):
-        assert b"<svg" in draw(check(evidence).figures[0], ["svg"])["svg"]
+    sizes = slices(evidence).figures[0].panels[1]
+    assert sorted({x for series in sizes.series for x in series.x}) == [2, 4, 6, 8, 10, 12]
+    assert {y for series in sizes.series for y in series.y} == {0.5}
+    assert sorted(isolation(evidence).tables[0].rows) == [["a", 6, 6, 0.5], ["b", 6, 6, 0.5]]
+    for check, labels in {
+        slices: {"net", "a", "b", "a.size", "0.50"},
+        importance: {"net", "a.size", "% of the importance"},
+        isolation: {"a", "b", "0.50"},
+        budget: {"best so far", "0.50"},
+    }.items():
+        svg = ElementTree.fromstring(draw(check(evidence).figures[0], ["svg"])["svg"])
+        assert labels <= set(map(str.strip, svg.itertext()))
