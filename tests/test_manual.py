@@ -128,7 +128,7 @@ def stand_ins(tmp_path_factory):
                 ehr_study(*search, "--name", f"with-{backbone}", "--backbone", backbone)
         Path("runs/mplite-diagnosis-demo").symlink_to("with-gru")
         (run,) = mlflow.MlflowClient("sqlite:///runs/mlflow.db").search_runs(["1"], "tags.record_id = 'trial-0'")
-        yield {"DIR": "mimic", "NAME": "mplite-diagnosis", "RUN_ID": run.info.run_id, "trial-7": "trial-0"}
+        yield {"DIR": "mimic", "NAME": "mplite-diagnosis", "RUN_ID": run.info.run_id}
 
 
 def run_command(text, stand_ins, out):

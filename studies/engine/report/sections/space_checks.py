@@ -90,7 +90,10 @@ def importance(evidence: Evidence) -> Section:
     support = counted(len(trials), "trial")
     if len(trials) < FEWEST_FOR_IMPORTANCE or len(evidence.study.space.dimensions) < 2:
         return Section(title, f"With {support} scored, it is too early to rank the settings, or only one is searched.")
-    shares, scores = _importances(evidence), np.array([run.sort_key[0] for run in trials])
+    scores = np.array([run.sort_key[0] for run in trials])
+    if np.quantile(scores, 0.75, method="higher") == scores.min():
+        return Section(title, f"Of {support} scored, too many tie to rank the settings.")
+    shares = _importances(evidence)
     bars = Series([100 * share for share in shares.values()], range(len(shares)), "bars")
     panels = [Panel(series=[bars], x_label="% of the importance", y_names=list(shares), x_marks=[0])]
     panels += [_pair_panel(evidence, scores, *list(shares)[:2])] if len(shares) > 1 else []

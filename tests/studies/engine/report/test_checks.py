@@ -74,6 +74,8 @@ def test_importance_finds_a_planted_effect(planted, objective):
     section = importance(evidence_of(dict.fromkeys("abc", UNIT), trials))
     assert f"Over 200 trials, the best quarter differ most from the rest in {planted}," in section.finding
     assert section.figures[0].panels[0].series[0].x[0] > 80
+    tied = [trial(point, 0.5) for point in points]
+    assert "too many tie" in importance(evidence_of(dict.fromkeys("abc", UNIT), tied)).finding
     assert "too early" in importance(evidence_of(dict.fromkeys("abc", UNIT), trials[:5])).finding
 
 
@@ -100,9 +102,11 @@ def test_conditional_settings_and_equal_scores_can_be_drawn():
     assert sorted({x for series in sizes.series for x in series.x}) == [2, 4, 6, 8, 10, 12]
     assert {y for series in sizes.series for y in series.y} == {0.5}
     assert sorted(isolation(evidence).tables[0].rows) == [["a", 6, 6, 0.5], ["b", 6, 6, 0.5]]
+    unequal = [trial(run.params, 0.5 + run.params.get("a.size", 0) / 100) for run in trials]
+    ranking = importance(evidence_of({"net": ["a", "b"], "a.size": Range(1, 12, log=True)}, unequal))
+    assert set(ranking.figures[0].panels[0].y_names) == {"net", "a.size"}
     for check, labels in {
         slices: {"net", "a", "b", "a.size", "0.50"},
-        importance: {"net", "a.size", "% of the importance"},
         isolation: {"a", "b", "0.50"},
         budget: {"best so far", "0.50"},
     }.items():
