@@ -71,9 +71,7 @@ def split_arrays(
             groups={kind: members[rows] for kind, members in groups.items()},
         )
     return Dataset(
-        train=parts["train"],
-        valid=parts["valid"],
-        test=parts["test"],
+        **parts,
         source=source,
         fingerprint=digest(inputs, numbers, classes, patients, splits),
         counts={"patients": len(np.unique(patients)), "samples": len(inputs)}

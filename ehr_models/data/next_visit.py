@@ -148,12 +148,10 @@ def next_visit_data(
     for name, who in zip(SPLITS[1:], members[1:], strict=True):
         held_out = _names(timelines.code_names, timelines.codes.take(visits.take(who).values))
         counts[f"unseen_codes_in_{name}"] = len(set(held_out) - set(codes))
-    own_split_notes = []
+    notes = list(source.notes)
     if source.own_splits and not split_file:
         aside = np.count_nonzero(returning & coded) - counts["cohort_patients"]
-        own_split_notes = [
-            f"The split is the dataset's own, whatever --split-seed. It sets {aside:,} of the cohort aside."
-        ]
+        notes.append(f"The split is the dataset's own, whatever --split-seed. It sets {aside:,} of the cohort aside.")
     return NextVisitData(
         train=train,
         valid=valid,
@@ -163,7 +161,7 @@ def next_visit_data(
         fingerprint=digest(*map(fingerprint_of, (train, valid, test)), pool.fingerprint),
         counts={name: int(count) for name, count in counts.items()},
         synthetic=source.synthetic,
-        notes=(*source.notes, *own_split_notes, *_notes(timelines, list(map(len, members)), outcome, protocol)),
+        notes=(*notes, *_notes(timelines, list(map(len, members)), outcome, protocol)),
     )
 
 

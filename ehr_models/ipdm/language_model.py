@@ -12,6 +12,10 @@ from ehr_models.errors import InputError
 from ehr_models.ipdm.settings import HEADS
 
 _BERT_LAYOUT = ("bert", "electra", "roberta", "xlm-roberta", "camembert")
+_REMEDY = (
+    "Give --plm a hub name that this machine can download, or a folder with the model's config.json, tokenizer "
+    "files, and model.safetensors or pytorch_model.bin."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +61,7 @@ def _with_head(plm: str, head: str) -> LanguageModel | None:
         return None
     kind = {"discriminator": "ElectraForPreTraining", "masked": "AutoModelForMaskedLM", "cls": "AutoModel"}[head]
     with torch.random.fork_rng(devices=[]):
-        model, report = _read(kind, plm, weights_only=True, dtype=torch.float32, output_loading_info=True)
+        model, report = from_pretrained(kind, plm, weights_only=True, dtype=torch.float32, output_loading_info=True)
     if any(not name.startswith("pooler.") for name in report["missing_keys"]):
         return None
     if getattr(model.base_model, "pooler", None) is not None:
@@ -70,7 +74,7 @@ def _with_head(plm: str, head: str) -> LanguageModel | None:
 
 @cache
 def _config_and_tokenizer(plm: str) -> tuple[Any, Any]:
-    config, tokenizer = _read("AutoConfig", plm), _read("AutoTokenizer", plm)
+    config, tokenizer = from_pretrained("AutoConfig", plm), from_pretrained("AutoTokenizer", plm)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with no vocabulary
         raise InputError(f"{plm} has no tokenizer. Save the tokenizer in the same folder as the model.")
     if config.is_encoder_decoder or None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id):
@@ -78,15 +82,7 @@ def _config_and_tokenizer(plm: str) -> tuple[Any, Any]:
     return config, tokenizer
 
 
-def _read(kind: str, plm: str, **options: Any) -> Any:
-    remedy = (
-        "Give --plm a hub name that this machine can download, or a folder with the model's config.json, tokenizer "
-        "files, and model.safetensors or pytorch_model.bin."
-    )
-    return from_pretrained(kind, plm, remedy, **options)
-
-
-def from_pretrained(kind: str, name: str, remedy: str, **options: Any) -> Any:
+def from_pretrained(kind: str, name: str, remedy: str = _REMEDY, **options: Any) -> Any:
     """`kind` is the name of a class of transformers."""
     import transformers
 

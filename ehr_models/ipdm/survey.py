@@ -23,8 +23,7 @@ TOKEN_BYTES = 100  # in a tokenizer's files
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     head: str  # never "auto"
-    mean_length: float  # of the training prompts, in tokens
-    longest: int
+    longest: int  # of the training prompts, in tokens
     max_length: int
     dropped_clauses: int  # in all the splits given
     shortened_prompts: int
@@ -85,7 +84,6 @@ def survey(settings: Settings, train: Records, *others: Records) -> Survey:
     forward = whole_layers * (2 * multiplied / layers * lengths_S + 4 * width * lengths_S**2).sum()
     return Survey(
         head=config.head,
-        mean_length=float(lengths_S.mean()),
         longest=int(lengths_S.max()),
         max_length=prompts.frame.max_length,
         dropped_clauses=sum(int(dropped_SF.sum()) for dropped_SF in dropped),

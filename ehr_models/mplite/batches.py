@@ -76,14 +76,8 @@ class Batcher:
     def __len__(self) -> int:
         return len(self.counts)
 
-    def plan(self, order: np.ndarray, batch_size: int, *, fill: bool) -> Iterator[tuple[Tensor, Tensor, Shape]]:
-        """Each batch of `order` in packed form, its patients' weights in the mean loss, and its shape."""
-        for packed_SP, weights_SB, shape in self.runs(order, batch_size, fill=fill):
-            for packed, weights_B in zip(packed_SP, weights_SB, strict=True):
-                yield packed, weights_B, shape
-
     def runs(self, order: np.ndarray, batch_size: int, *, fill: bool) -> Iterator[tuple[Tensor, Tensor, Shape]]:
-        """The `plan` in runs of batches of one shape. Unfilled batches come singly."""
+        """`order` in runs of packed batches, with their weights in the mean loss. Unfilled batches come singly."""
         totals_S4 = np.add.reduceat(self.counts[order], np.arange(0, len(order), batch_size))
         room = self._filled_shape(totals_S4) if fill else self._shape(totals_S4.max(0))
         real_SB = np.arange(room.patients) < totals_S4[:, :1]
@@ -121,9 +115,9 @@ class Batcher:
             all_days=self.days,
         )
 
-    def in_order(self, batch_size: int) -> list[Batch]:
-        plan = self.plan(np.arange(len(self)), batch_size, fill=False)
-        return [self.unpack(packed, shape) for packed, _, shape in plan]
+    def in_order(self, batch_size: int, every: int = 1) -> list[Batch]:
+        runs = self.runs(np.arange(0, len(self), every), batch_size, fill=False)
+        return [self.unpack(packed, shape) for (packed,), _, shape in runs]
 
     def _shape(self, totals: np.ndarray) -> Shape:
         patients, visits, codes, answers = totals.tolist()

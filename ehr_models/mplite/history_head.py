@@ -72,9 +72,7 @@ class HistoryNetwork(Network):
         self.lab_scale.copy_((INPUT_LENGTH / length).where(length > 1e-4, 0))
 
         self.patients_per_judge = max(PATIENTS_PER_JUDGE, math.ceil(len(batcher) / MOST_JUDGES))
-        judges = np.arange(0, len(batcher), self.patients_per_judge)
-        ((packed, _, shape),) = batcher.plan(judges, len(judges), fill=False)
-        self.judges = batcher.unpack(packed, shape)
+        (self.judges,) = batcher.in_order(MOST_JUDGES, every=self.patients_per_judge)
 
     def forward(self, batch: Batch, labs_BL: Tensor) -> Tensor:
         start_BO, corrections = self._parts(batch, labs_BL)

@@ -12,7 +12,6 @@ from ehr_models.mplite.fitting import Fitting
 from ehr_models.mplite.history_head import HEADS
 from ehr_models.mplite.network import Network
 from ehr_models.mplite.predictor import Predictor, resident
-from ehr_models.mplite.pretraining import encoder_weights
 from ehr_models.mplite.schedule import learning_rate
 from ehr_models.protocol import Scores, Setup
 
@@ -28,7 +27,7 @@ class MPLite(Predictor, Fitting):
         backbone.study(setup.train)
         network = HEADS[settings["head"]](backbone, vocabulary, train.n_outputs, settings)
         if settings["lab_input"] == "pretrained" and setup.pretrained is not None:
-            network.encoder.load_state_dict(encoder_weights(setup.pretrained))
+            network.encoder.load_state_dict({name: setup.pretrained[f"encoder.{name}"] for name in ("weight", "bias")})
         super().__init__(setup, network, train.batcher)
         self.training_labs = self._lab_features(setup.train)
         network.start(setup.train, train.batcher, train.answers, self.training_labs)

@@ -1,6 +1,5 @@
 """Lab pretraining: h = ReLU(W1 x + b1) learns to predict the diagnoses that go with abnormal labs x."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 
 import numpy as np
@@ -44,7 +43,3 @@ class LabPretraining(Fitting):
     def training_logits(self, batch: Batch) -> Tensor:
         labs_BH = batch.patients.first(self.encoder.of_multi_hot(batch.codes_N, batch.visits))  # fillers may have more
         return self.decoder(labs_BH.relu())
-
-
-def encoder_weights(pretrained: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: pretrained[f"encoder.{name}"] for name in ("weight", "bias")}

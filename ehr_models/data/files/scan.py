@@ -67,10 +67,6 @@ class TableFile:
     columns: tuple[Column, ...]
     header: Header
 
-    @property
-    def stamp(self) -> tuple[str, int, int]:
-        return stamp_of(self.path)
-
     def heading(self, column: Column) -> str | None:
         """What the file calls `column`, if it has it."""
         return next((name for name in column.spellings if name in self.header.names), None)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ehr_models.data.files.mimic import SUBJECT, Download, places_of_patients, read_patients, require_unique
-from ehr_models.data.files.scan import Column, Scanner, TableFile, connect
+from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, stamp_of
 from ehr_models.data.groups import age_in_years
 from ehr_models.protocol import Progress
 from ehr_models.storage import Arrays, cached
@@ -64,7 +64,7 @@ def read_windows(download: Download, stride: int, cache: Path | None, cpus: int 
             cohort = _read_stays(scanner, download, stays, admissions, stay_key, stride)
             return cohort | _average_vitals(scanner, events, cohort, stay_key, stride, has_errors=bool(flags))
 
-    files = [table.stamp for table in (download.patients_table(), stays, admissions, events)]
+    files = [stamp_of(table.path) for table in (download.patients_table(), stays, admissions, events)]
     return cached(cache, "icu", {"files": files, "stride": stride, "vitals": VITALS, "edition": EDITION}, extract)
 
 

@@ -122,11 +122,7 @@ def _categories(column: pd.Series, patients: pd.Series) -> tuple[str, ...] | Non
     if pd.api.types.is_float_dtype(column):
         return None
     sharing = patients.groupby(column).nunique()
-    return tuple(sorted(sharing.index[sharing >= FEWEST_SHARING], key=_alphabetical))
-
-
-def _alphabetical(text: str) -> tuple[str, str]:
-    return fold(text), text
+    return tuple(sorted(sharing.index[sharing >= FEWEST_SHARING], key=lambda text: (fold(text), text)))
 
 
 def _scarcity_notes(parts: Sequence[Records]) -> list[str]:

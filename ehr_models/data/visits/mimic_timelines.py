@@ -7,7 +7,7 @@ import numpy as np
 
 from ehr_models.data.codes.systems import unify
 from ehr_models.data.files.mimic import SUBJECT, Download, places_of_patients, read_patients, require_unique
-from ehr_models.data.files.scan import Column, Scanner, TableFile, connect
+from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, stamp_of
 from ehr_models.data.visits.assembly import NO_TIME, Diagnoses, LabRows, assemble, places_in
 from ehr_models.data.visits.latest_labs import LARGEST_ITEM
 from ehr_models.data.visits.timelines import Protocol, Timelines
@@ -54,7 +54,7 @@ def read_timelines(
         with connect(cache, cpus, progress) as scanner:
             return _read(scanner, download, tables, protocol).to_arrays()
 
-    key = {"files": [table.stamp for table in tables.values()], "protocol": protocol, "revision": REVISION}
+    key = {"files": [stamp_of(table.path) for table in tables.values()], "protocol": protocol, "revision": REVISION}
     return Timelines.from_arrays(cached(cache, "timelines", key, read))
 
 

@@ -5,7 +5,7 @@ from itertools import product
 from pathlib import Path
 
 from ehr_models.data.files.mimic import FORMATS, files_in
-from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, open_table
+from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, open_table, stamp_of
 from ehr_models.data.visits.assembly import NO_TIME
 from ehr_models.data.visits.events import FLAG, IS_ABNORMAL, UNKNOWN_TIME, timelines_from
 from ehr_models.data.visits.timelines import Protocol, Timelines
@@ -90,7 +90,7 @@ def read_plain_tables(
                 protocol=protocol,
             ).to_arrays()
 
-    key = {"files": [table.stamp for table in tables.values()], "protocol": protocol, "revision": REVISION}
+    key = {"files": [stamp_of(table.path) for table in tables.values()], "protocol": protocol, "revision": REVISION}
     return Timelines.from_arrays(cached(cache, "plain-timelines", key, read))
 
 

@@ -67,10 +67,8 @@ class Logistic(Fitted):
         from sklearn.metrics import log_loss, make_scorer
         from sklearn.model_selection import GridSearchCV
 
-        columns, model = (
-            fit_columns(self.train),
-            LogisticRegression(C=self.settings.get("strength", 1.0), max_iter=2000),
-        )
+        columns = fit_columns(self.train)
+        model = LogisticRegression(C=self.settings.get("strength", 1.0), max_iter=2000)
         if not self.settings and (folds := self._folds()):
             loss = make_scorer(
                 log_loss, greater_is_better=False, response_method="predict_proba", labels=np.unique(self.labels_S)

@@ -10,9 +10,8 @@ With rn for row normalisation and f = ReLU(BatchNorm(Linear)):
 Shapes: P training patients, K values of A above 0.
 """
 
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -94,7 +93,7 @@ class Collaboration(nn.Module):
 
 
 class CGL(Backbone):
-    defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 200}
+    defaults: ClassVar = {"backbone_size": 200}
     c2: Tensor
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:

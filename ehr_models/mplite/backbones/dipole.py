@@ -4,8 +4,7 @@ v_t = ReLU(W x_t + b)        h_t = [GRU forwards ; GRU backwards]
 c = sum over i < T of softmax(score_i) h_i        o = tanh(W_c [c ; h_T])
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +21,8 @@ ATTENTION_SIZE = 128
 
 
 class Dipole(Backbone):
-    defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 256, "attention": "location"}
-    choices: ClassVar[Mapping[str, tuple[str, ...]]] = {"attention": ("location", "general", "concatenation")}
+    defaults: ClassVar = {"backbone_size": 256, "attention": "location"}
+    choices: ClassVar = {"attention": ("location", "general", "concatenation")}
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__(vocabulary, settings)

@@ -4,8 +4,7 @@ One graph-attention layer runs twice over the tree: parents attend to their chil
 A visit is [CLS] and its codes, without positions, through a Transformer. o = mean of ReLU(W cls_t + b).
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -53,7 +52,7 @@ class Ontology(nn.Module):
 
 class GBERT(Backbone):
     # The rate is G-BERT's own. At MPLite's 1e-2 every unit of the last ReLU dies within an epoch.
-    defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 300, "backbone_dropout": 0.4, "lr": 5e-4}
+    defaults: ClassVar = {"backbone_size": 300, "backbone_dropout": 0.4, "lr": 5e-4}
     bytes_per_unit = 6_000_000
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:

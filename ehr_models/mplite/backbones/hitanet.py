@@ -8,8 +8,7 @@ Without `timestamps` every d is 0. Then phi only adds to b and beta is uniform, 
 Shapes: R rows, the visits and the summaries.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -40,7 +39,7 @@ class Elapsed(nn.Module):
 
 
 class HiTANet(Backbone):
-    defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 256, "timestamps": False}
+    defaults: ClassVar = {"backbone_size": 256, "timestamps": False}
     sinusoids: Tensor
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:

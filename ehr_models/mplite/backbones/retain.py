@@ -3,8 +3,7 @@
 v_t = E x_t        alpha = softmax(w . g_t)        beta_t = tanh(W h_t + b)        o = sum of alpha_t beta_t * v_t
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from ehr_models.protocol import Settings
 
 
 class RETAIN(Backbone):
-    defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 128, "backbone_dropout": 0.5}
+    defaults: ClassVar = {"backbone_size": 128, "backbone_dropout": 0.5}
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__(vocabulary, settings)

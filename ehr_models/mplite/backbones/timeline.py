@@ -4,8 +4,7 @@ c_i = sum over the visit's codes j of softmax(Q e_i . K e_j / sqrt(a)) e_j
 v_t = sum of sigmoid(theta_i - mu_i d_t) c_i        o = a bidirectional LSTM's output at T
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from ehr_models.protocol import Settings
 
 
 class Timeline(Backbone):
-    defaults: ClassVar[Mapping[str, Any]] = {"backbone_size": 128, "embedding_size": 100, "backbone_dropout": 0.4}
+    defaults: ClassVar = {"backbone_size": 128, "embedding_size": 100, "backbone_dropout": 0.4}
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__(vocabulary, settings)

@@ -81,7 +81,7 @@ class Comparisons:
 
     def cell(self, method: Method, condition: Condition) -> Cell:
         start, epochs = method.start, 1
-        if method.has_epochs:
+        if "lr" in start:  # it trains in epochs
             batch_size = int(np.clip(len(condition.data.train.targets) // FEWEST_STEPS, *BATCH_SIZES))
             start, epochs = {**start, "batch_size": batch_size}, (self.options.epochs or 1) * condition.epochs_factor
         model, space = getattr(method.build, "__name__", method.label), Space(start, method.searched)

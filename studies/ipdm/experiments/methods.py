@@ -23,10 +23,6 @@ class Method:
     searched: Mapping[str, Any]
     seeded: bool = True
 
-    @property
-    def has_epochs(self) -> bool:
-        return "lr" in self.start
-
     def changed(self, label: str, **changes: Any) -> "Method":
         return replace(self, label=label, start={**self.start, **changes})
 

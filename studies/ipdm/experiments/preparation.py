@@ -82,10 +82,8 @@ def begin(session: Session, tasks: list[Comparisons]) -> None:
     session.begin(
         identity_of("IPDM's experiments", options), datasets, Needs(trial_bytes=trial_bytes, weight_bytes=weight_bytes)
     )
-    sources, synthetic = (
-        ", ".join(dict.fromkeys(data.source for data in datasets)),
-        any(data.synthetic for data in datasets),
-    )
+    sources = ", ".join(dict.fromkeys(data.source for data in datasets))
+    synthetic = any(data.synthetic for data in datasets)
     choices = options.trials, options.epochs, options.objective, options.plm, options.template
     for task in tasks:
         session.note_test_look(f"{task.name} {digest(task.usual.data.fingerprint, *choices)}")

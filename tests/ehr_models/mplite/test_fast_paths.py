@@ -233,7 +233,8 @@ def test_batches_hold_each_patient_once_and_whole(patients, fill):
     visits = Ragged(np.arange(len(codes)), offsets)
     batcher = Batcher(visits, codes, np.zeros(len(codes)), Ragged.from_rows(answers), torch.device("cpu"))
     order, found = np.random.default_rng(0).permutation(len(patients)), []
-    for packed, weights, shape in batcher.plan(order, 3, fill=fill):
+    runs = batcher.runs(order, 3, fill=fill)
+    for packed, weights, shape in ((*one, shape) for *run, shape in runs for one in zip(*run, strict=True)):
         batch = batcher.unpack(packed, shape)
         for segments, rows in ((batch.patients, len(batch.visits)), (batch.visits, len(batch.codes_N))):
             assert torch.equal(torch.repeat_interleave(segments.lengths), segments.owners)

@@ -74,7 +74,7 @@ def batch_of(split, device="cpu"):
 
 def filled_batch_of(split, device="cpu"):
     batcher = resident(split, device).batcher
-    packed, _, shape = next(batcher.plan(np.arange(len(batcher)), len(batcher), fill=True))
+    (packed,), _, shape = next(batcher.runs(np.arange(len(batcher)), len(batcher), fill=True))
     return batcher.unpack(packed, shape)
 
 
