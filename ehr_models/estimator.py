@@ -1,5 +1,6 @@
 """Any scikit-learn estimator as a model that the engine can search."""
 
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,9 @@ class Estimator:
         seeds = {name: setup.seed for name in prototype.get_params() if name.endswith("random_state")}
         self.estimator, self.train = clone(prototype).set_params(**seeds | dict(setup.settings)), setup.train
         self.fitted = False
+        for name, weights in self.estimator.get_params().items():
+            if name.endswith("class_weight") and isinstance(weights, dict):
+                self.estimator.set_params(**{name: _by_place(weights, getattr(setup.train.targets, "classes", ()))})
 
     def train_epoch(self, epoch: int) -> Scores:
         if not self.fitted:
@@ -57,22 +61,40 @@ class Estimator:
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         if not self.fitted:  # it never changes after that
-            self.estimator, self.fitted = self.restored(state, type(self.estimator)).estimator, True
+            own = {f"{one.__module__}.{one.__name__}": one for one in parts_of(self.estimator)}
+            self.estimator, self.fitted = self.restored(state, own).estimator, True
 
     @classmethod
-    def restored(cls, weights: Mapping[str, Tensor], own: type | None) -> "Estimator":
-        """Only scikit-learn's types are loaded, and the user's `own` estimator."""
+    def restored(cls, weights: Mapping[str, Tensor], own: Mapping[str, type]) -> "Estimator":
+        """Only scikit-learn's types are loaded, and the user's `own`, which are given by the names that they had."""
         import skops.io
 
-        content, known = weights["skops"].numpy().tobytes(), own and f"{own.__module__}.{own.__name__}"
+        content = weights["skops"].numpy().tobytes()
         types = skops.io.get_untrusted_types(data=content)
-        if others := [name for name in types if not name.startswith(TRUSTED) and name != known]:
+        if others := [name for name in types if not name.startswith(TRUSTED) and name not in own]:
             raise InputError(
                 f"The fitted estimator holds a {others[0]}, which is not scikit-learn's and is not loaded."
             )
+        for name, one in own.items():
+            if name.startswith("__main__."):  # skops looks for it there
+                vars(sys.modules["__main__"]).setdefault(one.__name__, one)
         model = cls.__new__(cls)
         model.estimator, model.fitted = skops.io.loads(content, trusted=types), True
         return model
+
+
+def parts_of(estimator: Any) -> list[type]:
+    """Its class, and those of the estimators within it."""
+    return list(
+        dict.fromkeys(type(one) for one in (estimator, *estimator.get_params().values()) if hasattr(one, "get_params"))
+    )
+
+
+def _by_place(weights: Mapping[Any, float], classes: tuple[str, ...]) -> dict[int, float]:
+    """An estimator is fitted on each class's place, not on the user's label."""
+    if unknown := [label for label in weights if str(label) not in classes]:
+        raise InputError(f"class_weight names {unknown[0]!r}, but the classes are {', '.join(classes)}.")
+    return {classes.index(str(label)): weight for label, weight in weights.items()}
 
 
 def _flat(split: "ArraySplit") -> np.ndarray:

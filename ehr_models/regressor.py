@@ -18,11 +18,10 @@ class Regressor(NetworkModel):
     """`make_network` gives one output a sample, which is trained on the squared error of the standardised target."""
 
     def __init__(self, setup: "Setup[ArraySplit]") -> None:
-        super().__init__(setup)
         values = setup.train.targets.values
-        # In the network, so that it is saved with the weights.
         self.standard = torch.tensor([values.mean(), values.std() or 1.0], dtype=torch.float64, device=setup.device)
-        self.network.register_buffer("target_mean_and_sd", self.standard)
+        super().__init__(setup)
+        self.network.register_buffer("target_mean_and_sd", self.standard)  # so that it is saved with the weights
 
     def loss(self, outputs: Tensor, answers: Tensor) -> Tensor:
         mean, sd = self.standard

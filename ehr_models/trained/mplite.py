@@ -15,7 +15,7 @@ from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.mplite.backbones import Backbone
 from ehr_models.mplite.predictor import Predictor
 from ehr_models.ragged import Ragged, offsets_of
-from ehr_models.trained.classes import find_class
+from ehr_models.trained.classes import class_facts, edited, find_class
 from ehr_models.trained.codes import descriptions, standard_codes
 
 TOP = 20
@@ -29,6 +29,8 @@ class TrainedMPLite:
         self.outcome = Outcome(facts["task"], tuple(facts["outcome"])) if facts["outcome"] else None
         n_outputs = 1 if self.outcome else len(self.vocabulary.codes)
         own = find_class(facts["class"], Backbone, known) if facts.get("class") else None
+        if own and class_facts(own)["code"] != facts["class"]["code"]:
+            raise edited(own.__name__)
         self.predictor = Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
         self._codes = {code: number for number, code in enumerate(self.vocabulary.codes)}
         self._labs = {lab.casefold(): number for number, lab in enumerate(self.vocabulary.labs)}

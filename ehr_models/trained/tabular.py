@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.reading import with_index_as_columns
 from ehr_models.data.tabular.records import Feature
 from ehr_models.data.tabular.samples import encode
 from ehr_models.errors import InputError
@@ -25,7 +26,13 @@ class TrainedOnTable(ABC):
         """A prediction for each row, whose cells are numbers, text or missing."""
         if rows.empty:
             raise InputError("There is no row to score. Give at least one.")
-        cells = rows.astype("string").fillna("").set_axis(np.arange(len(rows)) + 1).rename(columns=str)
+        cells = (
+            with_index_as_columns(rows)
+            .astype("string")
+            .fillna("")
+            .set_axis(np.arange(len(rows)) + 1)
+            .rename(columns=str)
+        )
         table = TextTable("The input", cells, row_word="row", decimal=".")
         return self.predictions(self.typed(table)).set_axis(rows.index)
 

@@ -6,12 +6,14 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
 from ehr_models.errors import InputError
+from studies.api.frames import as_files
 from studies.engine.command import prepare_process
 from studies.engine.errors import StudyFailed
 from studies.engine.session.display import Display
@@ -53,7 +55,8 @@ def main(connection: Connection) -> None:
         from studies.engine.run import run_study
 
         task, options, describe = cloudpickle.loads(request)
-        (run_study if task == "run" else show_plan)(options, describe, display)
+        with as_files(options.data, options.make_cache()) as data:
+            (run_study if task == "run" else show_plan)(replace(options, data=data), describe, display)
         display.send("end", None)
     except (InputError, StudyFailed, OSError) as error:
         display.send("end", error)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from ehr_models.data.tabular.reading import with_index_as_columns
 from ehr_models.errors import InputError
 
 
@@ -21,7 +22,7 @@ def as_files(data: Any, within: Path) -> Iterator[Any]:
         for name, frame in (data if isinstance(data, Mapping) else {"DataFrame": data}).items():
             if not (isinstance(frame, pd.DataFrame) and str(name).isidentifier() and frame.columns.is_unique):
                 raise InputError(f"{name!r} must be a table's name, and its value a DataFrame with distinct columns.")
-            frame = frame.rename(columns=str).reset_index(drop=not any(frame.index.names))
+            frame = with_index_as_columns(frame).rename(columns=str)
             mixed = {column: "string" for column, kind in frame.dtypes.items() if kind in ("object", "category")}
             frame.astype(mixed).to_parquet(Path(folder, f"{name}.parquet"), index=False)
         yield Path(folder) if isinstance(data, Mapping) else Path(folder, "DataFrame.parquet")

@@ -1,6 +1,7 @@
 """Studies that are described, but have not yet read their data."""
 
 import difflib
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from ehr_models.errors import InputError
 from ehr_models.protocol import Progress
-from ehr_models.trained.classes import carry_facts
+from ehr_models.trained.classes import carry_facts, code_digest
 from studies import ipdm_search, mplite_search
 from studies.engine.options import SearchOptions
 from studies.engine.study import Study
@@ -25,10 +26,13 @@ class Recipe:
     options: SearchOptions
     describe: Callable[[Any, Progress], Study]
     classes: tuple[type, ...] = ()  # the user's own
+    code: tuple[Any, ...] | None = None  # the classes and functions whose digest `describe` takes
 
-    def __post_init__(self) -> None:
+    def describing(self) -> Callable[[Any, Progress], Study]:
+        """`describe`, for another process. Source is read here and now, as only a notebook has that of its cells."""
         for own in self.classes:
             carry_facts(own)
+        return self.describe if self.code is None else partial(self.describe, code=code_digest(*self.code))  # type: ignore[call-arg]
 
     def __repr__(self) -> str:
         return f"<study {self.options.name or self.options.default_name!r}: pass it to studies.run>"
@@ -56,10 +60,12 @@ def ipdm_study(**flags: Any) -> Recipe:
 
 def model_study(model: Any, *, defaults: Mapping[str, Any] = {}, **flags: Any) -> Recipe:
     """A search of a `Classifier` or `Regressor` subclass, or of a scikit-learn estimator, over `space`."""
-    from studies.own import search  # it imports PyTorch
+    from studies.own import export, search  # they import PyTorch
 
-    own, describe = search.class_of(model), partial(search.study, model=model, defaults=defaults)
-    return Recipe(search.Options(name=own.__name__.lower()), describe, (own,)).with_flags(**flags)
+    name, classes = search.class_of(model).__name__.lower(), tuple(export.own_classes(model))
+    functions = [] if isinstance(model, type) else filter(inspect.isfunction, model.get_params().values())
+    describe = partial(search.study, model=model, defaults=defaults)
+    return Recipe(search.Options(name=name), describe, classes, (*classes, *functions)).with_flags(**flags)
 
 
 def _parsed(name: str, value: Any, hint: Any) -> Any:

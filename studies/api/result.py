@@ -74,7 +74,9 @@ class Result:
         from studies.serving.packaging import TRAINED
 
         if not (self._folder.model / ORIGIN).exists():
-            raise InputError(f"The study {self._folder.name!r} has saved no model. Run it to its end.")
+            raise InputError(
+                f"The study {self._folder.name!r} has saved no model. Run it again: it saves one, or says why not."
+            )
         if (
             origin := (self._folder.model / ORIGIN).read_text()
         ) != self._origin:  # the study may have gone on to a new winner

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import cloudpickle
 
 from ehr_models.errors import InputError
-from studies.api.frames import as_files
 from studies.api.recipes import Recipe
 from studies.api.result import Result
 from studies.engine.errors import StudyFailed
@@ -34,6 +32,10 @@ def dry_run(study: Recipe, **flags: Any) -> None:
 def _in_driver(task: str, study: Recipe, flags: dict[str, Any]) -> Recipe:
     if not isinstance(study, Recipe):
         raise InputError("The study must come from mplite_study, ipdm_study or model_study.")
+    if CODE_FOLDER in os.environ:
+        raise InputError(
+            'A module of your model starts a study as it is imported. Put that under `if __name__ == "__main__":`.'
+        )
     recipe = study.with_flags(**flags)
     recipe.options.check()
     # The driver and the workers import what the caller can.
@@ -41,8 +43,8 @@ def _in_driver(task: str, study: Recipe, flags: dict[str, Any]) -> Recipe:
         "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
         CODE_FOLDER: str(script_folder() or ""),
     }
-    with as_files(recipe.options.data, recipe.options.make_cache()) as data, Display() as display:
-        request = cloudpickle.dumps((task, replace(recipe.options, data=data), recipe.describe))
+    with Display() as display:
+        request = cloudpickle.dumps((task, recipe.options, recipe.describing()))
         ours, theirs = Pipe()
         command = [sys.executable, "-P", "-m", "studies.api.driver", str(theirs.fileno())]
         # In a session of its own, or an interrupt would reach Ray before the study had stopped.

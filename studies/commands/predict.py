@@ -122,7 +122,9 @@ def _trained_folder(options: Options) -> Iterator[Path]:
             path = next(filter(Path.is_dir, (Path(options.model), options.studies / options.model)), Path(scratch))
         if (study := Folder(path)).manifest.exists():
             if not study.model.exists():
-                raise InputError(f"The study {study.name!r} has saved no model. Run it to its end.")
+                raise InputError(
+                    f"The study {study.name!r} has saved no model. Run it again: it saves one, or says why not."
+                )
             path = study.model
         if (path / TRAINED / FACTS).exists():
             yield path / TRAINED

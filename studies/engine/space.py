@@ -110,7 +110,13 @@ class Space:
         default = self.default_settings(self.settings({}))
 
         params = self.draw(lambda key, domain: default.get(key.rpartition(".")[2]))
-        return params if all(value in self.dimensions[key] for key, value in params.items()) else None
+        for key, value in params.items():
+            domain = self.dimensions[key]
+            if value not in domain or (
+                isinstance(domain, list) and type(domain[domain.index(value)]) is not type(value)
+            ):
+                return None
+        return params
 
     def grid(self) -> list[dict[str, Any]] | None:
         """Every point, unless there is a range of real numbers or more than LARGEST_GRID points."""
@@ -172,7 +178,7 @@ class Space:
 
         def typed(value: Any) -> Any:
             value = value.item() if hasattr(value, "item") else value  # NumPy's
-            if kind is float and type(value) is int:
+            if kind is float and type(value) is int and (self.typed or isinstance(domain, Range)):
                 return float(value)
             fits = value is None or (type(value) in KINDS if any_type else type(value) is kind)
             if not fits or (type(value) is float and not math.isfinite(value)):
@@ -182,7 +188,12 @@ class Space:
 
         if not isinstance(domain, Range):
             several = isinstance(domain, Iterable) and not isinstance(domain, str)
-            choices = list(dict.fromkeys(map(typed, domain if several else [domain])))
+            values = list(map(typed, domain if several else [domain]))
+            choices = list(dict.fromkeys(values))
+            if len(choices) < len({(type(value), value) for value in values}):
+                raise InputError(
+                    f"The space gives {key} values that Optuna cannot tell apart, such as 1, 1.0 and True."
+                )
             if not choices:
                 raise InputError(f"The space gives {key} an empty list; name at least one value.")
             return choices

@@ -1,5 +1,6 @@
 """A user's own model as an MLflow model, which names its class and holds none of its code."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,20 @@ from safetensors.torch import load_file
 from ehr_models.data.arrays import ArraySplit
 from ehr_models.data.tabular.encoding import Column
 from ehr_models.errors import InputError
+from ehr_models.estimator import parts_of
 from ehr_models.protocol import Dataset, Settings, Setup
 from ehr_models.trained.classes import class_facts
 from ehr_models.trained.own import TrainedOwn
 from studies.serving.packaging import table_signature, write_model
+
+
+def own_classes(model: Any) -> list[type]:
+    """A network's class, or an estimator's parts that are not scikit-learn's."""
+    return (
+        [model]
+        if isinstance(model, type)
+        else [one for one in parts_of(model) if not one.__module__.startswith("sklearn.")]
+    )
 
 
 def export_own(
@@ -30,10 +41,11 @@ def export_own(
     """With its first two arguments given, a `Study.export`. `model` is a network's class, or an estimator."""
     is_network, inputs = isinstance(model, type), data.train.inputs
     own, classes = model if is_network else type(model), getattr(data.train.targets, "classes", ())
-    facts = {
+    used = own_classes(model)
+    facts: dict[str, Any] = {
         "model": own.__name__,
         "own": "network" if is_network else "estimator",
-        "class": None if own.__module__.startswith("sklearn.") else class_facts(own),
+        "classes_used": [class_facts(one) for one in used],
         "task": "table" if columns else "arrays",
         "protocol": "sound",
         "data": data.source,
@@ -49,8 +61,11 @@ def export_own(
     }
     tensors = load_file(weights)
     try:
-        saved = TrainedOwn(facts, tensors, [own]).model.predict(data.valid)
-    except (RuntimeError, KeyError, ValueError, IndexError, ArithmeticError):
+        rebuilt = TrainedOwn(facts, tensors, used)
+        saved = rebuilt.model.predict(data.valid)
+    except (InputError, RuntimeError, KeyError, ValueError, IndexError, ArithmeticError):
+        if not is_network:
+            raise
         saved = np.array(np.nan)
     if is_network:
         trained = model(Setup(settings=settings, train=data.train))
@@ -60,6 +75,8 @@ def export_own(
                 f"{own.__name__} takes more from the training split than its shape, its classes and its highest token. "
                 "Keep such numbers in the network's buffers, which are saved."
             )
+    with suppress(ValueError):  # an estimator may refuse made-up inputs, as unknown categories
+        facts["probe"] = rebuilt.probe()
     signature = table_signature(columns, classes) if columns else {}
     write_model(
         folder, facts, weights, libraries=["duckdb", *["scikit-learn", "skops"] * (not is_network)], **signature

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from sklearn.base import BaseEstimator, is_regressor
+from sklearn.compose import ColumnTransformer
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
@@ -16,18 +18,19 @@ from ehr_models.data.arrays import ArraySplit
 from ehr_models.data.table import load_table
 from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
 from ehr_models.errors import InputError
-from ehr_models.estimator import Estimator
+from ehr_models.estimator import Estimator, parts_of
 from ehr_models.metrics import NumberTargets
 from ehr_models.protocol import Dataset, Progress, Settings
 from ehr_models.regressor import Regressor
 from ehr_models.storage import digest
-from ehr_models.trained.classes import class_facts
 from studies.engine.options import SearchOptions
 from studies.engine.space import KINDS, Range, Space
 from studies.engine.study import Baseline, Study
 from studies.own.export import export_own
 
-NETWORK_DEFAULTS, NETWORK_SPACE = {"lr": 1e-3, "batch_size": 64}, {"lr": Range(1e-4, 1e-1, log=True)}
+NETWORK_DEFAULTS = {"lr": 1e-3, "batch_size": 64, "weight_decay": 0.0}
+NETWORK_SPACE = {"lr": Range(1e-4, 1e-1, log=True)}
+TABLE_FLAGS = ("label", "subject", "positive", "leave_out", "split_seed", "split_file")
 CLASS_BASELINES = {
     "majority": DummyClassifier(),
     "logistic_regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)),
@@ -53,18 +56,26 @@ def class_of(model: Any) -> type:
     raise InputError("The model must be a subclass of Classifier or Regressor, or a scikit-learn estimator object.")
 
 
-def study(options: Options, progress: Progress, *, model: Any, defaults: Settings) -> Study:
+def study(options: Options, progress: Progress, *, model: Any, defaults: Settings, code: str) -> Study:
     own, is_network = class_of(model), isinstance(model, type)
     regression = issubclass(own, Regressor) if is_network else is_regressor(model)
     data, columns = _data(options, regression)
-    facts: dict[str, Any] = {} if own.__module__.startswith("sklearn.") else {"code": class_facts(own)["methods"]}
+    facts: dict[str, Any] = {"code": code}
+    defaults = {name: _python(value) for name, value in defaults.items()}
+    if bad := [name for name, value in defaults.items() if not _is_plain(value) or name == "epochs"]:
+        raise InputError(
+            f"defaults cannot hold {bad[0]}. Settings are numbers, text, True, False or None; epochs is a flag."
+        )
     if is_network:
-        space = UntypedSpace.read(options.space, NETWORK_DEFAULTS | dict(defaults), NETWORK_SPACE)
+        space = UntypedSpace.read(options.space, NETWORK_DEFAULTS | defaults, NETWORK_SPACE)
     else:
-        parameters = {name: one for name, one in model.get_params().items() if not name.endswith("random_state")}
-        plain = {name: one for name, one in parameters.items() if _is_plain(one)}
-        space = UntypedSpace.read(options.space, plain | dict(defaults), {})
-        others = {name: _described(one) for name, one in parameters.items() if name not in plain}
+        if columns and ColumnTransformer in parts_of(model):
+            raise InputError("A table reaches the estimator already encoded, so leave out the ColumnTransformer.")
+        given = {name: _python(one) for name, one in model.get_params().items() if not name.endswith("random_state")}
+        others = {name: _described(one) for name, one in given.items() if not _is_plain(one)}
+        space = UntypedSpace.read(options.space, given | dict.fromkeys(others) | defaults, {})
+        # They can be searched over plain values, but their own are no settings.
+        space.defaults = {name: one for name, one in space.defaults.items() if name not in others or name in defaults}
         # Some, such as nearest neighbours and support vector machines, keep training rows.
         facts |= {"estimator": digest(others), "private_weights": True}
     return Study(
@@ -88,11 +99,12 @@ def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], tupl
             raise InputError(
                 f"The model predicts {'a number' if regression else 'a class'}, but the data's labels differ."
             )
+        if stray := [name for name in TABLE_FLAGS if getattr(options, name)]:
+            raise InputError(f"{stray[0]} has no effect on data that is already split. Leave it out.")
         return data, ()
     if not (data and options.label):
         raise InputError("Give data, a table or the result of split_arrays, and for a table its label column.")
-    names = "label", "subject", "positive", "leave_out", "split_seed", "split_file"
-    table = load_table(data, regression=regression, **{name: getattr(options, name) for name in names})
+    table = load_table(data, regression=regression, **{name: getattr(options, name) for name in TABLE_FLAGS})
     columns = fit_columns(table.train)
     splits = {
         name: ArraySplit(
@@ -101,6 +113,10 @@ def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], tupl
         for name, one in (("train", table.train), ("valid", table.valid), ("test", table.test))
     }
     return replace(table, **splits), columns  # type: ignore[arg-type,return-value]
+
+
+def _python(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _is_plain(value: Any) -> bool:

@@ -40,6 +40,7 @@ def test_it_learns_and_a_resumed_run_repeats_an_unbroken_one():
     assert unbroken.score(data.test)["accuracy"] > 0.85
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("kind", [partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW, torch.optim.NAdam])
 def test_a_torch_optimiser_takes_plain_steps_and_resumes_from_a_checkpoint(kind):
     class Own(Classifier):
@@ -49,9 +50,13 @@ def test_a_torch_optimiser_takes_plain_steps_and_resumes_from_a_checkpoint(kind)
         def make_optimizer(self, network, settings):
             return kind(network.parameters(), lr=0.1)
 
+        def make_scheduler(self, optimizer, settings):
+            return torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=4)
+
     train = split_arrays(INPUTS, LABELS, PATIENTS, source="points").train
     setup = Setup(settings={"batch_size": len(train.inputs)}, train=train)
     model, plain = Own(setup), Own(setup)
+    schedule = plain.scheduler
     for epoch in range(6):
         if epoch == 3:
             checkpoint, model = safetensors.torch.save(model.state()), Own(setup)
@@ -62,7 +67,18 @@ def test_a_torch_optimiser_takes_plain_steps_and_resumes_from_a_checkpoint(kind)
             plain.network(torch.tensor(train.inputs)), torch.tensor(train.targets.labels)
         ).backward()
         plain.optimizer.step()
+        schedule.step()
     assert_close(model.weights(), plain.weights())
+
+
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_network_of_the_wrong_width_is_refused_at_once(width):
+    class Wrong(Classifier):
+        def make_network(self, settings, train):
+            return nn.Linear(3, width)
+
+    with pytest.raises(InputError, match="must give 3 output"):
+        Wrong(Setup(settings={}, train=split_arrays(INPUTS, LABELS, PATIENTS, source="points").train))
 
 
 @given(st.integers(0, 10**6), st.integers(3, 40))

@@ -28,13 +28,19 @@ def read_table(path: Path, having: str) -> TextTable:
     return TextTable(path.name, cells, row_word="line", separator=separator)
 
 
+def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """An index that has a name holds data, unless a column repeats it."""
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return (frame.reset_index(named) if named else frame).reset_index(drop=True)
+
+
 def _parquet_cells(path: Path) -> pd.DataFrame:
     try:
         with path.open("rb") as file:
             frame = pd.read_parquet(file, dtype_backend="numpy_nullable")
     except ValueError as error:
         raise InputError(f"{path.name} is not a whole Parquet file ({error}). Export it again.") from error
-    frame = frame.reset_index(drop=not any(frame.index.names))
+    frame = with_index_as_columns(frame)
     frame.index += 1
     return frame.astype("string").fillna("").rename(columns=str)
 

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import random
 import sys
 import time
 import traceback
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -55,6 +57,7 @@ class Trainer:
             self.update.notices = [str(one.message) for one in caught if one.category is SlowPath]
             self.assignment = None
         self.began = time.monotonic()
+        _seed_globals(self.job.seed + 1 + len(self.curve))
         self.training = self.model.train_epoch(len(self.curve))
         if measuring:
             used = torch.cuda.max_memory_allocated() - before
@@ -117,6 +120,7 @@ class Trainer:
         job = self.job
         pretrained = safetensors.torch.load(assignment.pretrained) if assignment.pretrained else None
         torch.default_generator.manual_seed(job.seed)
+        _seed_globals(job.seed)
         self.model = job.build(
             Setup(
                 settings=job.settings,
@@ -218,6 +222,12 @@ def prepare_worker(threads: int, device: str) -> TrainerGroup:
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # Adam's averages for rare codes decay into slow arithmetic
     return TrainerGroup(device)
+
+
+def _seed_globals(seed: int) -> None:
+    """For users' models. Ours draw from generators of their own."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def _require_finite(loss: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from studies.engine.evaluation.summary import WINNER
-from studies.engine.report.words import counted, gain_sentence, metric_name, number, settings_text
+from studies.engine.report.words import bounds, counted, gain_sentence, metric_name, number, settings_text
 
 
 def in_sentence(summary: Mapping[str, Any], arm: str) -> str:
@@ -31,11 +31,7 @@ def verdict(summary: Mapping[str, Any]) -> list[str]:
         return [headline, f"There is no test score: {why}.", setting, looks_sentence(summary)]
     metric = headline_metric(summary)
     score = summary["test"][metric]
-    interval = (
-        "from too few patients for an interval"
-        if math.isnan(score["low"])
-        else f"95% interval {score['low']:.3f} to {score['high']:.3f}"
-    )
+    interval = "from too few patients for an interval" if math.isnan(score["low"]) else f"95% interval {bounds(score)}"
     headline = f"Tuned {summary['model']} scores {metric_name(metric)} {number(score['mean'])} on test, {interval}."
     return [headline, *comparisons(summary), setting, looks_sentence(summary)]
 

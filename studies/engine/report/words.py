@@ -19,8 +19,17 @@ def spaced(name: str) -> str:
     return name.replace("_", " ")
 
 
-def number(value: float, form: str = ".3f") -> str:
-    return "undefined" if math.isnan(value) else f"{value:{form}}"
+def number(value: float, form: str = "") -> str:
+    return "undefined" if math.isnan(value) else f"{value:{form or _form(value)}}"
+
+
+def _form(*values: float) -> str:
+    """Three decimals, unless they would show next to nothing, as of an error in a small unit."""
+    return ".2g" if 0 < max(map(abs, values)) < 0.005 else ".3f"
+
+
+def bounds(score: Interval) -> str:
+    return " to ".join(number(score[end], _form(score["low"], score["high"])) for end in ("low", "high"))
 
 
 def value_text(value: Any) -> str:
@@ -33,8 +42,9 @@ def settings_text(params: Mapping[str, Any]) -> str:
 
 
 def with_interval(score: Interval) -> str:
-    bounds = "" if math.isnan(score["low"]) else f" ({score['low']:.3f} to {score['high']:.3f})"
-    return number(score["mean"]) + bounds
+    if math.isnan(score["low"]):
+        return number(score["mean"])
+    return f"{number(score['mean'], _form(score['low'], score['high']))} ({bounds(score)})"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,3 +1,5 @@
+import importlib
+import inspect
 import os
 import subprocess
 import sys
@@ -9,14 +11,16 @@ import optuna
 import pandas as pd
 import pytest
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.linear_model import Ridge
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPRegressor
 from sklearn.svm import LinearSVC
 from torch import nn
 
 import studies
 from ehr_models.mplite.backbones import Backbone
-from ehr_models.protocol import silent
+from ehr_models.protocol import Setup, silent
 from studies.api.frames import as_files
 from studies.commands import compare, predict
 from studies.engine.run import run_study
@@ -61,7 +65,7 @@ def run(recipe, out, *, mlflow=False, **flags):
     """As `studies.run`, without its own process and Ray."""
     recipe = recipe.with_flags(out=out, **{"final_seeds": 2, "finalists": 1} | flags)
     with as_files(recipe.options.data, recipe.options.make_cache()) as data, inline(mlflow=mlflow):
-        run_study(replace(recipe.options, data=data), recipe.describe)
+        run_study(replace(recipe.options, data=data), recipe.describing())
     return studies.load(recipe.options.folder)
 
 
@@ -81,6 +85,8 @@ def test_a_regression_minimises_its_error_in_the_labels_unit(tmp_path, model, sp
     assert 60 < gain["low"] < gain["mean"] == pytest.approx(mean - result.test["rmse"]["mean"])
     assert f'Clear gain: {gain["mean"]:+.3g} (a fall in RMSE) over the baseline "mean"' in capsys.readouterr().out
     assert np.abs(result.predict(table).prediction - AMOUNTS).mean() < 10
+    indexed = result.predict(table.set_index(["who", "x0"]).assign(who=PATIENTS))
+    assert indexed.prediction.tolist() == result.predict(table).prediction.tolist()
 
     table.to_csv(tmp_path / "new.csv", index=False)
     for _ in range(2):  # the second replaces the first's file
@@ -154,6 +160,103 @@ def test_tables_as_frames_are_the_same_cohort_and_an_own_backbone_predicts(tmp_p
     np.testing.assert_allclose(risks[patients], trained[:, 1], atol=1e-6)
 
 
+OWN_MODULE = """
+from torch import nn
+import studies
+
+SLOPE = 0.1
+
+class Block(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(nn.functional.leaky_relu(inputs, SLOPE))
+
+class Base(studies.Regressor):
+    def make_network(self, settings, train):
+        return nn.Sequential(nn.LazyLinear(8), Block(8, 1))
+
+class Net(Base):
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit", [("0.1", "0.25"), ("leaky_relu", "softplus"), ("Block(8, 1)", "nn.Tanh(), Block(8, 1)")]
+)
+def test_an_edit_to_any_code_that_the_model_uses_is_noticed(tmp_path, monkeypatch, edit):
+    def study_of(source):
+        (tmp_path / "own_net.py").write_text(source)
+        monkeypatch.delitem(sys.modules, "own_net", raising=False)
+        return studies.model_study(importlib.import_module("own_net").Net, data=data, epochs=2, trials=1)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    data = studies.split_arrays(INPUTS, AMOUNTS, PATIENTS, source="points", regression=True)
+    assert len(run(study_of(OWN_MODULE), tmp_path, final_seeds=0).predict(INPUTS)) == 600
+    with pytest.raises(studies.InputError, match="started differently: code"):
+        run(study_of(OWN_MODULE.replace(*edit)), tmp_path, final_seeds=0)
+    with pytest.raises(studies.InputError, match="differs from what was trained"):
+        studies.load(tmp_path / "net").predict(INPUTS)
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_is_never_run_to_find_its_estimator(tmp_path):
+    source = "from sklearn.base import *\nimport numpy as np, studies\n" + inspect.getsource(Threshold)
+    (tmp_path / "train.py").write_text(
+        source + "print('started')\n"
+        "data = studies.split_arrays(np.arange(60.0)[:, None], np.arange(60) // 30, np.arange(60), source='line')\n"
+        "result = studies.run(studies.model_study(Threshold(), data=data), final_seeds=1, cpus=1)\n"
+        "print(result.predict([[3], [50]]).prediction.tolist())\n"
+    )
+    use = "import studies; print(studies.load('runs/threshold').predict([[3], [50]]).prediction.tolist())"
+    (tmp_path / "use.py").write_text(source + use)
+    for words, status, said in (
+        (["train.py"], 0, "['0', '1']"),
+        (["use.py"], 0, "['0', '1']"),
+        (["-c", use], 1, "needs your class Threshold"),
+    ):
+        with faults.started([sys.executable, *words], {"PYTHONPATH": str(servers.ROOT)}, tmp_path) as script:
+            assert script.process.wait(faults.PATIENCE) == status and said in script.output, script.output
+            assert script.output.count("started") == (words == ["train.py"])
+
+
+@pytest.mark.parametrize(("died", "lived"), [(0, 1), ("die", "live")])
+def test_class_weights_follow_the_users_labels(tmp_path, died, lived):
+    table = pd.DataFrame(INPUTS).round(2).add_prefix("x").assign(outcome=np.where(AMOUNTS > 620, died, lived))
+    risks = []
+    for weight in (1, 20):
+        recipe = studies.model_study(LogisticRegression(C=0.01, class_weight={died: weight, lived: 1}), label="outcome")
+        with as_files(table, tmp_path) as file:
+            study = recipe.describing()(replace(recipe.options, data=file), silent)
+        (model := study.build(Setup(settings={}, train=study.data.train))).train_epoch(0)
+        risks.append(model.predict(study.data.valid)[:, study.data.valid.targets.classes.index(str(died))].mean())
+    assert risks[1] > 2 * risks[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "keywords", "message"),
+    [
+        (Line, {"split_seed": 3}, "split_seed has no effect"),
+        (Line, {"defaults": {"epochs": 2}}, "epochs is a flag"),
+        (Line, {"defaults": {"layer": nn.ReLU}}, "cannot hold layer"),
+        (Ridge(), {"space": {"alpha": [1, 1.0]}}, "cannot tell apart"),
+        (MLPRegressor(), {"space": {"hidden_layer_sizes": [(8,), (8, 8)]}}, "it must be a number, text"),
+        (LogisticRegression(), {}, "predicts a class"),
+    ],
+)
+def test_what_would_be_ignored_or_misread_is_refused(model, keywords, message):
+    data = studies.split_arrays(INPUTS, AMOUNTS, PATIENTS, source="points", regression=True)
+    recipe = studies.model_study(model, data=data, **keywords)
+    with pytest.raises(studies.InputError, match=message):
+        recipe.describing()(recipe.options, silent)
+
+
+def test_an_estimators_choices_keep_their_types():
+    data = studies.split_arrays(INPUTS, AMOUNTS, PATIENTS, source="points", regression=True)
+    recipe = studies.model_study(RandomForestRegressor(), data=data, space={"max_features": [1, 3, "sqrt"]})
+    space = recipe.describing()(recipe.options, silent).space
+    assert repr(space.choices("max_features")) == "[1, 3, 'sqrt']" and space.default_point() is None  # which is 1.0
+
+
 POINTS = {"lr": [0.001, 0.01, 0.1], "width": [4, 8]}
 
 
@@ -209,7 +312,7 @@ def test_a_mistake_raises_at_once(call, message):
 
 
 @pytest.mark.slow
-def test_a_script_needs_no_guard_gets_the_drivers_errors_and_takes_its_study_along_when_killed(tmp_path):
+def test_a_script_gets_the_drivers_errors_and_takes_its_study_along_when_killed(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import studies\n"
         "try:\n"

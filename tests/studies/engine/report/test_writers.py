@@ -10,7 +10,7 @@ from studies.engine.report.content import Figure, Page, Panel, Section, Series, 
 from studies.engine.report.figures import draw
 from studies.engine.report.page import write_page
 from studies.engine.report.tables import as_csv, as_latex, as_markdown
-from studies.engine.report.words import gain_sentence
+from studies.engine.report.words import gain_sentence, with_interval
 from studies.engine.storage.folder import Folder
 
 AWKWARD = [
@@ -104,3 +104,8 @@ def test_a_gain_is_worded_by_its_interval():
     assert said(0.012, -0.003, 0.021).startswith("No clear gain")
     assert said(-0.012, -0.021, -0.003).startswith("Clear loss")
     assert "too few" in said(0.3, np.nan, np.nan)
+
+
+def test_an_error_in_a_small_unit_keeps_its_digits():
+    assert with_interval({"mean": 0.00012, "low": 0.0001, "high": 0.00014}) == "0.00012 (0.0001 to 0.00014)"
+    assert with_interval({"mean": 0.0012, "low": -0.01, "high": 0.014}) == "0.001 (-0.010 to 0.014)"
