@@ -223,6 +223,6 @@ class Audit:
             if run := runs.get(one.data.tags["record_id"]):
                 steps = sorted(metric.step for metric in client.get_metric_history(one.info.run_id, "seconds"))
                 assert steps == list(range(1, len(run.curve) + 1)), f"{run.id} has the steps {steps}"
-                levelled = run.kind != "final" and run.curve and has_plateaued(run.curve, run.best_epoch)
+                levelled = run.kind in ("trial", "finalist") and has_plateaued(run.curve, run.best_epoch)
                 assert run.state == "pruned" or len(steps) == run.epochs or levelled
                 assert one.data.tags["trial_state" if run.kind == "trial" else "state"] == run.state
