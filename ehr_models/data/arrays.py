@@ -46,8 +46,8 @@ def split_arrays(
     if inputs.dtype.kind not in "biuf" or not np.isfinite(inputs).all() or (labels != labels).any():
         raise InputError("The inputs must be finite numbers, and no label NaN. Fill in or remove what is missing.")
     inputs = inputs.astype(np.int64 if inputs.dtype.kind in "iu" else np.float32, copy=False)
-    if regression and (labels.dtype.kind not in "iuf" or not np.isfinite(labels).all()):
-        raise InputError("For regression the labels must be finite numbers.")
+    if regression and (labels.dtype.kind not in "iuf" or not np.isfinite(labels).all() or len(set(labels)) < 2):
+        raise InputError("For regression the labels must be finite numbers, and not all the same.")
     names, numbers = (labels[:0], labels.astype(float)) if regression else np.unique(labels, return_inverse=True)
     classes = tuple(map(str, names.tolist()))
     targets = NumberTargets(numbers) if regression else ClassTargets(numbers, classes)

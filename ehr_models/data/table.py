@@ -37,15 +37,13 @@ def load_table(
     label, subject = read.find(label), subject and read.find(subject)
     if label == subject:
         raise InputError(f"--label and --subject both name {label!r}. Give --subject the column that names people.")
-    table = read.rows(read.text(label).dropna().index)
+    table = read.rows((read.numbers if regression else read.text)(label).dropna().index)
     left_out = {table.find(name) for name in leave_out}
 
     patients = _subjects(table, subject)
-    targets: ClassTargets | NumberTargets
-    if regression:
-        targets, class_notes = NumberTargets(table.numbers(label).to_numpy(float)), list[str]()
-    else:
-        targets, class_notes = _targets(table, label, positive, patients)
+    targets, class_notes = (
+        (_amounts(table, label, positive), []) if regression else _classes(table, label, positive, patients)
+    )
     others = [name for name in table.cells if name not in (label, subject) and column_key(name) != SYNTHETIC_COLUMN]
     n_patients = len(set(patients))
     candidates = [name for name in others if name not in left_out]
@@ -98,7 +96,15 @@ def _subjects(table: TextTable, subject: str | None) -> np.ndarray:
     return names.str.replace(r"^0+(\d+)$", r"\1", regex=True).to_numpy(str)
 
 
-def _targets(
+def _amounts(table: TextTable, label: str, positive: str | None) -> NumberTargets:
+    if positive is not None:
+        raise InputError("The model predicts a number, which has no positive class. Leave positive out.")
+    if (amounts := table.numbers(label)).nunique() < 2:
+        raise InputError(f"Column {label!r} of {table.file} never varies, so there is nothing to learn.")
+    return NumberTargets(amounts.to_numpy(float))
+
+
+def _classes(
     table: TextTable, label: str, positive: str | None, patients: np.ndarray
 ) -> tuple[ClassTargets, list[str]]:
     answers = table.categories(label)

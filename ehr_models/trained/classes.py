@@ -24,13 +24,14 @@ def is_own(code: Any) -> bool:
 
 def code_digest(*roots: Any) -> str:
     """Of the user's classes and functions that `roots` are, inherit or name, and of the constants that those name."""
-    found, texts = [root for root in dict.fromkeys(roots) if is_own(root)], []
+    found, texts = [root for root in dict.fromkeys(roots) if is_own(root)], list[Any]()
     for code in found:
         if isinstance(code, type):
             named = [*code.__bases__, *(getattr(one, "__func__", one) for one in vars(code).values())]
+            texts += [[name, one] for name, one in vars(code).items() if name[0] != "_" and _is_constant(one)]
         else:
             named = [code.__globals__.get(name) for name in _names(code.__code__)]
-            texts += ["".join(_source(code).split()), *(one for one in named if type(one) in (int, float, str, bool))]
+            texts += ["".join(_source(code).split()), *filter(_is_constant, named)]
         definitions = (one for one in named if isinstance(one, type) or inspect.isfunction(one))
         found += [one for one in dict.fromkeys(definitions) if is_own(one) and one not in found]
     return digest(texts)
@@ -70,6 +71,12 @@ def find_class(facts: Mapping[str, str], base: type, known: Iterable[type] = ())
 
 def edited(name: str) -> InputError:
     return InputError(f"The code of {name} differs from what was trained. Restore or reload it, or train again.")
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_constant(one) for key, one in value.items())
+    return all(map(_is_constant, value)) if type(value) in (list, tuple) else type(value) in (int, float, str, bool)
 
 
 def _names(code: CodeType) -> list[str]:

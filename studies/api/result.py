@@ -77,9 +77,8 @@ class Result:
             raise InputError(
                 f"The study {self._folder.name!r} has saved no model. Run it again: it saves one, or says why not."
             )
-        if (
-            origin := (self._folder.model / ORIGIN).read_text()
-        ) != self._origin:  # the study may have gone on to a new winner
+        origin = (self._folder.model / ORIGIN).read_text()
+        if origin != self._origin:  # the study may have gone on to a new winner
             self._origin, self._model = origin, load_trained(self._folder.model / TRAINED, self._classes)
         return self._model
 
@@ -90,10 +89,8 @@ class Result:
 
     def __repr__(self) -> str:
         verdict = self._folder.verdict
-        headline = (
-            verdict.read_text("utf-8").partition("\n")[0].strip("*").replace("\\", "") if verdict.exists() else ""
-        )
-        return f"<Result {self._folder.name!r}: {headline or 'not finished'}>"
+        headline = verdict.read_text("utf-8").partition("\n")[0].strip("*") if verdict.exists() else "not finished"
+        return f"<Result {self._folder.name!r}: {html.unescape(headline)}>"
 
     def _repr_html_(self) -> str | None:
         """The report, in a frame that keeps its styles from the notebook's."""

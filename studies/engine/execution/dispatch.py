@@ -105,7 +105,7 @@ class Dispatcher:
                 self.checkpoints.delete(run.id)
 
     def _receive(self, group: Group, update: Update, crowd: int) -> bool:
-        """Store a update, and return whether the worker must be told to stop the job."""
+        """Store an update, and return whether the worker must be told to stop the job."""
         job, run = group.jobs[update.key], self.record.by_key[update.key]
         self.packing.measure(job, update.gpu_share)
         self.notices.update(update.notices)

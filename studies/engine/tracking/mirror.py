@@ -21,6 +21,7 @@ from studies.engine.tracking.client import Client, http_status
 from studies.engine.tuning.search import KEPT_WEIGHTS
 
 SECONDS_BETWEEN_ROUNDS = 3
+WITH_DELETED = 3  # MLflow's ViewType.ALL
 STATUSES = {
     "running": "RUNNING",
     "complete": "FINISHED",
@@ -97,9 +98,8 @@ class Mirror:
         self.opened, self.closed, self.deleted, self.with_weights = set(), set(), set(), set()
         ours, page, found = f"tags.study_id = '{self.manifest['id']}'", None, []
         while True:
-            found += (
-                runs := self.client.search_runs([self.experiment], ours, 3, 500, page_token=page)
-            )  # 3: deleted too
+            runs = self.client.search_runs([self.experiment], ours, WITH_DELETED, 500, page_token=page)
+            found += runs
             if not (page := runs.token):
                 break
         for run in sorted(found, key=lambda run: not run.data.params):
@@ -142,9 +142,7 @@ class Mirror:
                 self._send(run, ending)
         self._send_best_so_far()
         self._send_files()
-        if (
-            ending == "FINISHED" and not self.private_weights
-        ):  # which trials' weights are kept is settled only at the end
+        if ending == "FINISHED" and not self.private_weights:  # only then is it settled whose weights are kept
             self._send_weights(runs)
         if ending:
             self._send_model()

@@ -223,3 +223,17 @@ def test_paquid(real_data):
     assert sum(len(set(part.patients[part.targets.labels == 1])) for part in parts(data)) == 128
     assert names(data) == ["MMSE", "BVRT", "IST", "HIER", "CESD", "age", "age_init", "CEP", "male"]
     assert set(data.test.groups) == {"sex", "age"}
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "?", "-", "#DIV/0!"])
+def test_rows_without_a_number_to_predict_are_skipped(frame, load, missing):
+    costs = frame.assign(outcome=[missing if row < 10 else f"{row % 7}.5" for row in range(N)])
+    answers = np.concatenate([part.targets.values for part in parts(load(costs, regression=True))])
+    assert sorted(answers) == sorted(row % 7 + 0.5 for row in range(10, N))
+
+
+def test_a_regression_refuses_a_constant_label_and_a_positive_class(frame, load):
+    with pytest.raises(InputError, match="never varies"):
+        load(frame.assign(outcome=3.5), regression=True)
+    with pytest.raises(InputError, match="no positive class"):
+        load(frame, label="age", positive="50", regression=True)

@@ -84,6 +84,7 @@ def test_a_regression_minimises_its_error_in_the_labels_unit(tmp_path, model, sp
     gain, mean = result.summary["gains"]["mean"]["rmse"], result.summary["baselines"]["mean"]["rmse"]["mean"]
     assert 60 < gain["low"] < gain["mean"] == pytest.approx(mean - result.test["rmse"]["mean"])
     assert f'Clear gain: {gain["mean"]:+.3g} (a fall in RMSE) over the baseline "mean"' in capsys.readouterr().out
+    assert f"scores RMSE {result.test['rmse']['mean']:.3f} on test" in repr(result)
     assert np.abs(result.predict(table).prediction - AMOUNTS).mean() < 10
     indexed = result.predict(table.set_index(["who", "x0"]).assign(who=PATIENTS))
     assert indexed.prediction.tolist() == result.predict(table).prediction.tolist()
@@ -164,7 +165,7 @@ OWN_MODULE = """
 from torch import nn
 import studies
 
-SLOPE = 0.1
+SLOPE, WIDTHS = 0.1, [8]
 
 class Block(nn.Linear):
     def forward(self, inputs):
@@ -172,16 +173,23 @@ class Block(nn.Linear):
 
 class Base(studies.Regressor):
     def make_network(self, settings, train):
-        return nn.Sequential(nn.LazyLinear(8), Block(8, 1))
+        return nn.Sequential(*map(nn.LazyLinear, WIDTHS * self.depth), Block(8, 1))
 
 class Net(Base):
-    pass
+    depth = 1
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "edit", [("0.1", "0.25"), ("leaky_relu", "softplus"), ("Block(8, 1)", "nn.Tanh(), Block(8, 1)")]
+    "edit",
+    [
+        ("0.1", "0.25"),
+        ("[8]", "[4, 8]"),
+        ("depth = 1", "depth = 2"),
+        ("leaky_relu", "softplus"),
+        ("Block(8, 1)", "nn.Tanh(), Block(8, 1)"),
+    ],
 )
 def test_an_edit_to_any_code_that_the_model_uses_is_noticed(tmp_path, monkeypatch, edit):
     def study_of(source):
