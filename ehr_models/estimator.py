@@ -38,14 +38,9 @@ class Estimator:
         return {}
 
     def predict(self, split: "ArraySplit") -> np.ndarray:
-        from scipy.special import softmax
-
-        if not isinstance(split.targets, ClassTargets):
-            return self.estimator.predict(_flat(split)).astype(float).ravel()
-        if hasattr(self.estimator, "predict_proba"):
-            return self.estimator.predict_proba(_flat(split))
-        margins = self.estimator.decision_function(_flat(split))  # their softmax ranks rightly, but is not calibrated
-        return softmax(margins if margins.ndim == 2 else np.stack([-margins, margins], 1), 1)
+        if isinstance(split.targets, ClassTargets):
+            return probabilities(self.estimator, _flat(split))
+        return self.estimator.predict(_flat(split)).astype(float).ravel()
 
     def score(self, split: "ArraySplit") -> Scores:
         predictions = self.predict(split)
@@ -81,6 +76,16 @@ class Estimator:
         model = cls.__new__(cls)
         model.estimator, model.fitted = skops.io.loads(content, trusted=types), True
         return model
+
+
+def probabilities(classifier: Any, inputs: np.ndarray) -> np.ndarray:
+    """Its own, or else the softmax of its margins, which keeps its decisions but is not calibrated."""
+    from scipy.special import softmax
+
+    if hasattr(classifier, "predict_proba"):
+        return classifier.predict_proba(inputs)
+    margins = classifier.decision_function(inputs)
+    return softmax(margins if margins.ndim == 2 else np.stack([-margins, margins], 1), 1)
 
 
 def parts_of(estimator: Any) -> list[type]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ehr_models.data.tabular.columns import TextTable
-from ehr_models.data.tabular.reading import with_index_as_columns
+from ehr_models.data.tabular.reading import frame_table
 from ehr_models.data.tabular.records import Feature
 from ehr_models.data.tabular.samples import encode
 from ehr_models.errors import InputError
@@ -26,15 +26,7 @@ class TrainedOnTable(ABC):
         """A prediction for each row, whose cells are numbers, text or missing."""
         if rows.empty:
             raise InputError("There is no row to score. Give at least one.")
-        cells = (
-            with_index_as_columns(rows)
-            .astype("string")
-            .fillna("")
-            .set_axis(np.arange(len(rows)) + 1)
-            .rename(columns=str)
-        )
-        table = TextTable("The input", cells, row_word="row", decimal=".")
-        return self.predictions(self.typed(table)).set_axis(rows.index)
+        return self.predictions(self.typed(frame_table("The input", rows))).set_axis(rows.index)
 
     def typed(self, table: TextTable) -> pd.DataFrame:
         """The features' columns, read by the rules that training read them by."""

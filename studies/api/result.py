@@ -73,11 +73,7 @@ class Result:
         from ehr_models.trained.folder import load_trained
         from studies.serving.packaging import TRAINED
 
-        if not (self._folder.model / ORIGIN).exists():
-            raise InputError(
-                f"The study {self._folder.name!r} has saved no model. Run it again: it saves one, or says why not."
-            )
-        origin = (self._folder.model / ORIGIN).read_text()
+        origin = (self._folder.saved_model() / ORIGIN).read_text()
         if origin != self._origin:  # the study may have gone on to a new winner
             self._origin, self._model = origin, load_trained(self._folder.model / TRAINED, self._classes)
         return self._model

@@ -121,11 +121,7 @@ def _trained_folder(options: Options) -> Iterator[Path]:
         else:
             path = next(filter(Path.is_dir, (Path(options.model), options.studies / options.model)), Path(scratch))
         if (study := Folder(path)).manifest.exists():
-            if not study.model.exists():
-                raise InputError(
-                    f"The study {study.name!r} has saved no model. Run it again: it saves one, or says why not."
-                )
-            path = study.model
+            path = study.saved_model()
         if (path / TRAINED / FACTS).exists():
             yield path / TRAINED
         elif (path / "MLmodel").exists():

@@ -19,7 +19,7 @@ def read_table(path: Path, having: str) -> TextTable:
     """Read the file with the column `having`. That name tells the header from a title, and shows the separator."""
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
-            return TextTable(path.name, _parquet_cells(path), row_word="row", decimal=".")
+            return frame_table(path.name, _read_parquet(path))
         cells, separator = _csv_cells(path, having)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Name a CSV or Parquet file.") from error
@@ -34,15 +34,17 @@ def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
     return (frame.reset_index(named) if named else frame).reset_index(drop=True)
 
 
-def _parquet_cells(path: Path) -> pd.DataFrame:
+def frame_table(name: str, frame: pd.DataFrame) -> TextTable:
+    cells = with_index_as_columns(frame).astype("string").fillna("").rename(columns=str)
+    return TextTable(name, cells.set_axis(cells.index + 1), row_word="row", decimal=".")
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
     try:
         with path.open("rb") as file:
-            frame = pd.read_parquet(file, dtype_backend="numpy_nullable")
+            return pd.read_parquet(file, dtype_backend="numpy_nullable")
     except ValueError as error:
         raise InputError(f"{path.name} is not a whole Parquet file ({error}). Export it again.") from error
-    frame = with_index_as_columns(frame)
-    frame.index += 1
-    return frame.astype("string").fillna("").rename(columns=str)
 
 
 def _csv_cells(path: Path, having: str) -> tuple[pd.DataFrame, str]:

@@ -6,9 +6,8 @@ Shapes: S samples, F features, C classes.
 from abc import abstractmethod
 from typing import Any
 
-import numpy as np
-
 from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.estimator import probabilities
 from ehr_models.ipdm.rivals.baselines import Fitted, Predict
 
 
@@ -16,14 +15,11 @@ class Classic(Fitted):
     @abstractmethod
     def estimator(self, inputs: int) -> Any: ...
 
-    def probabilities(self, model: Any, inputs: np.ndarray) -> np.ndarray:
-        return model.predict_proba(inputs)
-
     def fit(self) -> Predict:
         columns = fit_columns(self.train)
         inputs = numeric(self.train.values, columns)
         model = self.estimator(inputs.shape[1]).fit(inputs, self.labels_S)
-        return lambda values_SF: self._every_class(self.probabilities(model, numeric(values_SF, columns)))
+        return lambda values_SF: self._every_class(probabilities(model, numeric(values_SF, columns)))
 
 
 class SVM(Classic):
@@ -43,13 +39,6 @@ class SVM(Classic):
             return SVC(gamma=gamma, **options)
         kernel = Nystroem(gamma=gamma, n_components=self.LANDMARKS, random_state=self.seed)
         return make_pipeline(kernel, LinearSVC(random_state=self.seed, **options))
-
-    def probabilities(self, model: Any, inputs: np.ndarray) -> np.ndarray:
-        """A softmax of the margins. It keeps the machine's decisions, but is not calibrated."""
-        from scipy.special import softmax
-
-        margins = model.decision_function(inputs)
-        return softmax(margins if margins.ndim == 2 else np.stack([-margins, margins], 1), 1)
 
 
 class DecisionTree(Classic):

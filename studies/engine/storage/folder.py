@@ -63,6 +63,13 @@ class Folder:
     def model_origin(self) -> dict[str, Any]:
         return json.loads((self.model / ORIGIN).read_text()) if self.inventory.files(self.model / ORIGIN) else {}
 
+    def saved_model(self) -> Path:
+        if not (self.model / ORIGIN).exists():
+            raise InputError(
+                f"The study {self.name!r} has saved no model. Run it again: it saves one, or says why not."
+            )
+        return self.model
+
     def model_files(self) -> list[Path]:
         """Those of the saved model, unless one has been edited or deleted."""
         origin, files = self.model_origin(), self.inventory.files(self.model)

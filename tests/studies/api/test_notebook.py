@@ -69,19 +69,21 @@ def test_a_model_from_a_cell_is_tuned_interrupted_resumed_and_used(tmp_path, rea
     folder = Folder(tmp_path / "runs/net")
     with notebook(tmp_path) as kernel:
         kernel.run(define + PROCESS_STATE + "before = process_state()")
-        kernel.run(tune, interrupt_at=r"[3-9] of 16 ended", raises="KeyboardInterrupt")
+        endless = tune.replace("trials=16", "trials=5000")  # 16 may all end between two refreshes
+        kernel.run(endless, interrupt_at=r"([3-9]|\d\d) of 5000 ended", raises="KeyboardInterrupt")
         assert folder.read_status()["state"] == "stopped" and not folder.has_driver()
         ended = {run.id: repr(run) for run in Record.in_file(folder.journal).runs if run.state != "running"}
-        assert 3 <= len(ended) < 16
+        assert len(ended) >= 3
 
-        outputs = kernel.run(tune)
+        trials = max(16, len(ended) + 4)
+        outputs = kernel.run(tune.replace("trials=16", f"trials={trials}"))
         assert {run.id: repr(run) for run in Record.in_file(folder.journal).runs}.items() > ended.items()
         assert any("Finalists" in str(update) for update in outputs["update_display_data"])
         auroc = kernel.value("result.test['auroc']['mean']")
         assert 0.78 < auroc < 0.9  # logistic regression has about 0.82
         report = html.unescape(outputs["execute_result"][0]["data"]["text/html"])
         assert f"Tuned Net scores AUROC {auroc:.3f} on test" in report and "default setting" in report
-        assert kernel.value("len(result.trials), len(result.optuna_study.trials) >= 16") == (16, True)
+        assert kernel.value(f"len(result.trials), len(result.optuna_study.trials) >= {trials}") == (trials, True)
         assert folder.read_manifest()["identity"]["sampler"] == "GPSampler"
 
         kernel.run(predict)
