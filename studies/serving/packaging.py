@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -65,7 +66,8 @@ def write_model(
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
     def schema(columns: Columns) -> Schema:
-        return Schema([ColSpec.from_json_dict(name=name, required=True, **kind) for name, kind in columns.items()])
+        kinds = deepcopy(columns)  # MLflow removes "required" from what it is given
+        return Schema([ColSpec.from_json_dict(name=name, required=True, **kind) for name, kind in kinds.items()])
 
     defaults = ParamSchema([ParamSpec(name, "long", value) for name, value in params.items()]) if params else None
     model = Model()

@@ -207,6 +207,10 @@ def test_raw_visits_give_the_risks_of_training(tmp_path, visits, protocol, head)
     rows["next_admitted"] = [row["visits"][-1]["admitted"] for row in raw_rows(visits, data.test.patients, hold_out=0)]
     answers = load_trained(tmp_path / "model/trained").answer(rows)
     np.testing.assert_allclose(answers.probability, model.predict(data.test)[:, 1], atol=1e-6)
+    # Also in a process that has saved a model before.
+    assert '"icd_version": {"type": "long", "required": false}' in " ".join(
+        (tmp_path / "model/MLmodel").read_text().split()
+    )
 
 
 @pytest.mark.slow
