@@ -112,7 +112,7 @@ class Folder:
         """Refuse as `locked` would, without writing anything."""
         if self.has_driver():
             raise self._running()
-        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        existing = nearest_existing(self.path)
         if not (existing.is_dir() and os.access(existing, os.W_OK)):
             raise InputError(f"{existing} cannot be written to. Choose another --out or --name.")
 
@@ -203,6 +203,11 @@ def only_one(folders: list[Folder]) -> Folder:
         names = ", ".join(one.name for one in folders)
         raise InputError(f"{folders[0].path.parent} holds several studies; choose one with --name: {names}.")
     return folders[0]
+
+
+def nearest_existing(path: Path) -> Path:
+    """`path`, or the folder in which making it would begin."""
+    return next(one for one in (path, *path.parents) if one.exists())
 
 
 @contextmanager

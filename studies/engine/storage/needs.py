@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ehr_models.errors import InputError
 from studies.engine.options import RunOptions
-from studies.engine.storage.folder import Folder
+from studies.engine.storage.folder import Folder, nearest_existing
 
 CHECKPOINT_COPIES = 4  # the weights, Adam's two averages, and the best epoch's weights
 # In the record and MLflow's store; and that store's empty tables, the report, the exports and a model's code.
@@ -56,7 +56,7 @@ def require(wanted: dict[Path, int]) -> None:
     """Refuse if the folders' disks cannot hold so many bytes, counting what the folders hold already."""
     lacking: Counter[int] = Counter()
     for folder, count in wanted.items():
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        existing = nearest_existing(folder)
         device, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         lacking[device] += max(0, count - _used(folder))
         if lacking[device] > free:

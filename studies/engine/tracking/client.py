@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from ehr_models.errors import InputError
+from studies.engine.storage.folder import nearest_existing
 
 EXPERIMENT = "ehr-studies"
 PATIENCE_SECONDS = 15  # how long the end of a study waits for a server's answer
@@ -66,7 +67,7 @@ class Client:
             return
         if self.uri.startswith("sqlite:///"):
             store = Path(unquote(self.uri.removeprefix("sqlite:///"))).absolute()
-            existing = next(path for path in (store, *store.parents) if path.exists())
+            existing = nearest_existing(store)
             if not os.access(existing, os.W_OK) or existing.is_dir() == (existing == store):
                 raise InputError(f"MLflow cannot be written: {store} is no file that you may write to.")
             return
