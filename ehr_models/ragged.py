@@ -52,3 +52,14 @@ class Ragged:
 
     def tolist(self) -> list[list[int]]:
         return [self.values[start:end].tolist() for start, end in zip(self.offsets, self.offsets[1:], strict=False)]
+
+
+def distinct_per_row(owners: np.ndarray, values: np.ndarray, n_rows: int) -> Ragged:
+    """Pairs of a row and a value, in any order, as each row's distinct values, ascending.
+
+    >>> distinct_per_row(np.array([2, 0, 2, 2]), np.array([7, 1, 3, 7]), 3).tolist()
+    [[1], [], [3, 7]]
+    """
+    pairs = np.sort(owners.astype(np.int64) << 32 | values)
+    pairs = pairs[np.diff(pairs, prepend=-1) != 0]
+    return Ragged(pairs & 0xFFFFFFFF, offsets_of(np.bincount(pairs >> 32, minlength=n_rows)))

@@ -6,10 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from ehr_models.data.codes import icd
-from ehr_models.data.codes.systems import HEART_FAILURE, ICD9, ICD10, OTHER
+from ehr_models.data.codes.icd import ICD, ICD9, ICD10, OTHER
+from ehr_models.data.codes.naming import system_and_code
+from ehr_models.data.codes.outcomes import Outcome, heart_failure, matching, outcome_of
 from ehr_models.data.splits import (
     FEWEST_PATIENTS,
+    FEWEST_SHARING,
     SPLITS,
     TRAIN,
     UNUSED,
@@ -19,30 +21,31 @@ from ehr_models.data.splits import (
     split_patients,
 )
 from ehr_models.data.visits.histories import (
-    Outcome,
     fingerprint_of,
     inputs_and_target,
     make_histories,
     make_pool,
     numbers_in,
+    outcome_targets,
 )
-from ehr_models.data.visits.meds import read_meds_splits
 from ehr_models.data.visits.samples import NextVisitData, Vocabulary
 from ehr_models.data.visits.sources import Source, read_source
 from ehr_models.data.visits.timelines import Protocol, Timelines
+from ehr_models.data.visits.vocabulary import codes_of, labs_of
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Progress, silent
-from ehr_models.ragged import Ragged
 from ehr_models.storage import digest
 
 STRATIFY_BELOW = 200  # patients in the cohort; from here on no label has a say in the split
 SMOKE_TEST_BELOW = 30  # patients in any split
 SYSTEM_NOTES = {
-    ICD9: "The codes are ICD-9, to which any ICD-10 codes have been mapped.",
     ICD10: "The codes are ICD-10, and are not mapped to ICD-9.",
     OTHER: "The codes are not ICD, and are taken as written.",
 }
+RARE_NAMES = (
+    f"A model learns a name that is in no public vocabulary only if {FEWEST_SHARING} training patients have it. "
+)
 PAPER_NOTE = (
     "Under the paper's protocol labs run up to the admission that is predicted, so they can include its emergency "
     "work-up, and visit times reveal its date. Only MPLite sees those labs: its gain is not that of a forecast."
@@ -69,25 +72,11 @@ def load_next_visit(
     return next_visit_data(
         timelines,
         source,
-        outcome=outcome_of(task, outcome, timelines.code_system),
+        outcome=outcome_of(task, outcome, timelines.written_names, timelines.code_system),
         protocol=protocol,
         split_seed=split_seed,
         split_file=split_file,
     )
-
-
-def outcome_of(task: str, prefixes: Sequence[str], system: str) -> Outcome | None:
-    if prefixes:
-        typed = [part.strip() for prefix in prefixes for part in prefix.split(",")]
-        starts = sorted(set(typed if system == OTHER else map(icd.plain, typed)))
-        if "" in starts:
-            raise InputError("--outcome has an empty prefix, which every code starts with. Give one such as 250.")
-        return Outcome(f"code {' or '.join(starts)}", tuple(starts))
-    if task == "diagnosis":
-        return None
-    if system == OTHER:
-        raise InputError("The codes are not ICD, so which mean heart failure is unknown. Name them with --outcome.")
-    return Outcome("heart failure", HEART_FAILURE[system])
 
 
 def next_visit_data(
@@ -112,24 +101,28 @@ def next_visit_data(
     splits = _split(timelines, returning & coded, source, split_seed, split_file)
     members = [np.flatnonzero(returning & coded & (splits == split)) for split in range(len(SPLITS))]
 
-    codes = _names(timelines.code_names, timelines.codes.take(visits.take(members[TRAIN]).values))
+    codes, rare_codes = codes_of(timelines, members[TRAIN])
     has_known_code = timelines.codes.keep(numbers_in(codes, timelines.code_names)[timelines.codes.values] >= 0).lengths
     with_labs = single & coded & (timelines.labs.lengths > 0)
     with_known_code = with_labs & (visits.keep(has_known_code[visits.values] > 0).lengths > 0)
     pooled_singles = np.flatnonzero(with_known_code & np.isin(splits, (TRAIN, UNUSED)))  # a file may hold some out
     pooled = np.union1d(pooled_singles, members[TRAIN])
-    vocabulary = Vocabulary(codes, _names(timelines.lab_names, timelines.labs.take(pooled)), timelines.code_system)
+    labs, rare_labs = labs_of(timelines, pooled)
+    vocabulary = Vocabulary(codes, labs, timelines.code_system)
     pool = make_pool(timelines, pooled, vocabulary, protocol)
     if timelines.has_labs and not len(pool.labs.values):
         raise InputError(
             "No training patient has a lab result flagged 'abnormal' before the cut-off, so MPLite has nothing to "
-            "learn from. Check that the lab table is whole, and from the same release as the admissions."
+            f"learn from. {RARE_NAMES * bool(rare_labs)}Check that the lab table is whole, and from the same export "
+            "as the admissions."
         )
     train, valid, test = (make_histories(timelines, who, vocabulary, outcome, protocol) for who in members)
+    if not codes:
+        raise InputError(f"{RARE_NAMES}No code here is that common. Give codes, not free text, or more patients.")
     if outcome and isinstance(train.targets, ClassTargets) and not train.targets.labels.any():
         raise InputError(
             f"No training patient has {outcome.name} at the last visit, so there is nothing to learn. "
-            f"Give --outcome the start of a commoner code. {SYSTEM_NOTES[vocabulary.system]}"
+            "Give --outcome the start of a commoner code."
         )
 
     counts = {
@@ -146,9 +139,12 @@ def next_visit_data(
         "lab_items": len(vocabulary.labs),
     }
     for name, who in zip(SPLITS[1:], members[1:], strict=True):
-        held_out = _names(timelines.code_names, timelines.codes.take(visits.take(who).values))
+        held_out = timelines.code_names[np.unique(timelines.codes.take(visits.take(who).values).values)].tolist()
         counts[f"unseen_codes_in_{name}"] = len(set(held_out) - set(codes))
     notes = list(source.notes)
+    if rare_codes or rare_labs:
+        counts |= {"rare_local_codes": rare_codes, "rare_local_lab_items": rare_labs}
+        notes.append(f"{RARE_NAMES}That leaves out {rare_codes:,} of the codes and {rare_labs:,} of the lab items.")
     if source.own_splits and not split_file:
         aside = np.count_nonzero(returning & coded) - counts["cohort_patients"]
         notes.append(f"The split is the dataset's own, whatever --split-seed. It sets {aside:,} of the cohort aside.")
@@ -174,23 +170,36 @@ def _split(timelines: Timelines, eligible: np.ndarray, source: Source, seed: int
         require_all_splits(splits[who], file)
         return splits
     if source.own_splits:
-        splits = read_meds_splits(source.own_splits, timelines.patients)
-        require_all_splits(splits[who], source.own_splits, " Or give --split-file.")
+        splits = source.own_splits(timelines.patients)
+        require_all_splits(splits[who], "The dataset's own split", " Or give --split-file.")
         return splits
     if sampled:
         who = who[shuffled(timelines.patients[who], seed, "sample")[: source.most_patients]]
     strata = None
-    if len(who) < STRATIFY_BELOW:  # by heart failure whatever the task, so that all tasks share a split
-        failure = Outcome("heart failure", HEART_FAILURE.get(timelines.code_system, ()))
-        strata = failure.targets(timelines, inputs_and_target(timelines.visits.take(who))[1]).labels
+    # By heart failure whatever the task, so that all tasks share a split.
+    if len(who) < STRATIFY_BELOW and timelines.code_system in ICD:
+        failure = heart_failure(timelines.code_system)
+        strata = outcome_targets(failure, timelines, inputs_and_target(timelines.visits.take(who))[1]).labels
     splits = np.full(len(eligible), UNUSED)
     splits[who] = split_patients(timelines.patients[who], source.shares, seed, strata)
     return splits
 
 
-def _names(names: np.ndarray, rows: Ragged) -> tuple[str, ...]:
-    """Those of `names` that occur in `rows`."""
-    return tuple(names[np.bincount(rows.values, minlength=len(names)) > 0].tolist())
+def _outcome_notes(outcome: Outcome, timelines: Timelines) -> list[str]:
+    names, own, notes = timelines.written_names.tolist(), timelines.code_system, []
+    given = [system_and_code(prefix, own) for prefix in outcome.prefixes]
+    for prefix, (_, code) in zip(outcome.prefixes, given, strict=True):
+        if not matching([prefix], names, own).any():
+            notes.append(f"No code in the data starts with {code}.")
+    found = [system_and_code(name, own) for name in timelines.written_names[matching(outcome.prefixes, names, own)]]
+    mapped = {
+        (system, code[:3]) for system, code in found if not code.startswith(tuple(p for s, p in given if s == system))
+    }
+    if mapped:
+        as_given = " or ".join(f"{system} {code}" for system, code in given)
+        categories = ", ".join(sorted(code for _, code in mapped))
+        notes.append(f"The outcome is {as_given}. By the equivalence mappings it includes codes under {categories}.")
+    return notes
 
 
 def _notes(timelines: Timelines, sizes: list[int], outcome: Outcome | None, protocol: Protocol) -> tuple[str, ...]:
@@ -199,9 +208,8 @@ def _notes(timelines: Timelines, sizes: list[int], outcome: Outcome | None, prot
         notes.append(
             f"{SYSTEM_NOTES[timelines.code_system]} Backbones that use ICD-9's hierarchy group them by their starts."
         )
-    for prefix in outcome.prefixes if outcome else ():
-        if not np.strings.startswith(timelines.code_names, prefix).any():
-            notes.append(f"No code in the data starts with {prefix}.")
+    if outcome:
+        notes += _outcome_notes(outcome, timelines)
     if min(sizes) < SMOKE_TEST_BELOW:
         notes.append(
             "This run is a smoke test: with {:,} training, {:,} validation and {:,} test patients, its scores say "

@@ -1,24 +1,30 @@
 """Who trains, who validates and who tests. A patient is in one split only."""
 
-import csv
 import hashlib
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from ehr_models.data.files.errors import refuse
 from ehr_models.data.files.headers import identifier
-from ehr_models.data.files.scan import open_text, read_header
-from ehr_models.data.files.scan_errors import explained
+from ehr_models.data.files.problems import places_of_rows
+from ehr_models.data.files.tables import open_table
+from ehr_models.data.files.values import Column
 from ehr_models.errors import InputError
 
 SPLITS = ("train", "valid", "test")
 TRAIN, VALID, TEST, UNUSED = 0, 1, 2, -1
 SET_ASIDE = -2  # unlike an unused patient, kept out of pretraining too
 FEWEST_PATIENTS = 5
+# A model keeps names and some quantiles. What fewer training patients share could point to one of them.
+FEWEST_SHARING = 5
 SPELLINGS = {"train": TRAIN, "training": TRAIN, "valid": VALID, "validation": VALID, "val": VALID, "test": TEST}
 SPELLINGS |= {"tuning": VALID, "held_out": TEST}  # as MEDS names them
+SPLIT_FILE = [
+    Column("patient", "name", headings=("patient", "patient_id", "subject_id")),
+    Column("split", "text", choices=tuple(SPELLINGS), remedy="write train, valid or test"),
+]
 
 
 def shuffled(patients: np.ndarray, seed: int, purpose: str = "split") -> np.ndarray:
@@ -82,23 +88,13 @@ def _apportion(seats: int, sizes: list[int]) -> np.ndarray:
 
 
 def read_split_file(path: Path, patients: np.ndarray, required: np.ndarray | None = None) -> np.ndarray:
-    """The split that a CSV file gives each of `patients`, or UNUSED.
+    """The split that a file gives each of `patients`, or UNUSED.
 
     `patients` is everyone in the data, and may repeat. `required` marks those whom the file must list (by default,
     all). Messages give lines, not identifiers, because they may end up in logs.
     """
     names = [str(patient) for patient in patients.tolist()]
-    known, chosen, lines = set(names), {}, dict[str, int]()
-    for line, patient, split in _rows(path):
-        if patient not in known:
-            patient = identifier(patient)
-        if split not in SPELLINGS:
-            raise InputError(f"{path}, line {line}: the split is {split[:30]!r}. Write train, valid or test.")
-        if patient not in known:
-            raise InputError(f"{path}, line {line}: the data has no such patient. Remove the line, or check --data.")
-        if patient in lines:
-            raise InputError(f"{path}, line {line}: this patient is on line {lines[patient]} too. List each once.")
-        chosen[patient], lines[patient] = SPELLINGS[split], line
+    chosen = _listed(path, set(names))
     splits = np.array([chosen.get(name, UNUSED) for name in names], np.int64)
     unlisted = splits == UNUSED if required is None else (splits == UNUSED) & required
     if unlisted.any():
@@ -109,7 +105,7 @@ def read_split_file(path: Path, patients: np.ndarray, required: np.ndarray | Non
     return splits
 
 
-def require_all_splits(splits: np.ndarray, path: Path, remedy: str = "") -> None:
+def require_all_splits(splits: np.ndarray, path: Path | str, remedy: str = "") -> None:
     for split, name in enumerate(SPLITS):
         if split not in splits:
             raise InputError(
@@ -117,13 +113,26 @@ def require_all_splits(splits: np.ndarray, path: Path, remedy: str = "") -> None
             )
 
 
-def _rows(path: Path) -> list[tuple[int, str, str]]:
-    names = ("patient", "patient_id", "subject_id")
-    header, separator, lines_above = read_header(path, [*names, "split"])
-    patient = next((name for name in names if name in header), None)
-    if not separator or patient is None or "split" not in header:
-        raise InputError(f"{path} must be a CSV file with the columns patient (or subject_id) and split.")
-    with explained(path), open_text(path) as file:
-        reader = csv.DictReader(islice(file, lines_above + 1, None), header, restval="", delimiter=separator)
-        rows = [(lines_above + 1 + reader.line_num, row[patient].strip(), row["split"].strip()) for row in reader]
-    return [(line, name, split.lower()) for line, name, split in rows if name or split]
+def _listed(path: Path, known: set[str]) -> dict[str, int]:
+    from ehr_models.data.files.scan import connect  # a served model reads no file
+
+    table = open_table(path, SPLIT_FILE, remedy="A split file has the columns patient (or subject_id) and split.")
+    with connect() as scanner:
+        listed = scanner.read(table, "SELECT row, patient, split FROM source ORDER BY row", numbered=True)
+    chosen, rows, strangers, repeats = {}, dict[str, int](), [], []
+    for row, written, split in zip(*(column.tolist() for column in listed.values()), strict=True):
+        patient = written if written in known else identifier(written)
+        if patient not in known:
+            strangers.append(row)
+        elif rows.setdefault(patient, row) == row:
+            chosen[patient] = SPELLINGS[split]
+        elif chosen[patient] != SPELLINGS[split]:
+            repeats.append((row, rows[patient]))
+    at, problems = places_of_rows(table, [*strangers[:1], *(repeats[0] if repeats else ())]), []
+    if strangers:
+        problems.append(f"{at[strangers[0]]}: the data has no such patient ({len(strangers):,} in all). Check --data.")
+    if repeats:
+        again, first = (at[row] for row in repeats[0])
+        problems.append(f"{again}: this patient is on {first} too, in another split ({len(repeats):,} in all).")
+    refuse(path, problems, "List each of the data's patients once.")
+    return chosen

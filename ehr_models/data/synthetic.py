@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ehr_models.data.codes.icd import HEART_FAILURE, icd9_codes
+from ehr_models.data.codes.icd import HEART_FAILURE, ICD9, billable
 from ehr_models.data.files.mimic import SYNTHETIC_MARKER
 from ehr_models.errors import InputError
 from ehr_models.ragged import offsets_of
@@ -145,8 +145,8 @@ def _admissions(visits: _Visits) -> Fields:
 
 
 def _diagnoses(rng: np.random.Generator, visits: _Visits, onset_PK: np.ndarray, n_codes: int) -> Fields:
-    listed = np.array(icd9_codes())
-    failure = np.strings.startswith(listed, HEART_FAILURE)
+    listed = np.array(billable(ICD9))
+    failure = np.strings.startswith(listed, HEART_FAILURE[ICD9])
     own = CODES_PER_CONDITION * onset_PK.shape[1]
     # A condition's codes are neighbours in the ICD tree. The first and commonest condition is heart failure.
     others = listed[~failure]

@@ -21,7 +21,8 @@ class Frequency(Untrained):
 
     def commonest(self) -> np.ndarray:
         assert isinstance(self.train.targets, CodeTargets)
-        counts = np.bincount(self.train.targets.codes.values, minlength=len(self.train.vocabulary.codes))
+        n_codes = len(self.train.vocabulary.codes)
+        counts = np.bincount(self.train.targets.codes.values, minlength=n_codes)[:n_codes]
         return np.argsort(-counts, kind="stable")
 
     def predict(self, split: Histories) -> np.ndarray:
@@ -62,6 +63,6 @@ class History(Frequency):
 
     def _outcome_history(self, split: Histories) -> np.ndarray:
         """0 if the outcome was never coded, 1 if only before the last visit, 2 if at the last visit."""
-        outcome = [place for place, code in enumerate(split.vocabulary.codes) if code.startswith(self.train.outcome)]
+        outcome = np.flatnonzero(self.train.outcome_codes)
         coded = split.codes.keep(np.isin(split.codes.values, outcome)).lengths[split.visits.values] > 0
         return (split.visits.keep(coded).lengths > 0).astype(int) + coded[split.visits.offsets[1:] - 1]

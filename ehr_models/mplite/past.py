@@ -97,7 +97,7 @@ def counted_past(train: Histories, answers: Ragged) -> Past:
     if isinstance(train.targets, CodeTargets):
         outputs_C, nodes_O3 = torch.arange(len(codes)), torch.tensor(tree_paths(codes)[:, [CODE, CATEGORY, SECTION]])
     else:
-        outputs_C = torch.tensor([0 if code.startswith(train.outcome) else -1 for code in codes])
+        outputs_C = torch.from_numpy(np.where(train.outcome_codes, 0, -1))
         nodes_O3 = torch.zeros(1, 3, dtype=torch.int64)
     past = Past(len(codes), len(nodes_O3))
     past.outputs_C, past.categories_O = outputs_C, nodes_O3[:, 1].unique(return_inverse=True)[1]

@@ -1,25 +1,29 @@
 """A trained MPLite, which takes patients' visits and labs as they are written."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ehr_models.data.visits.histories import Outcome
+from ehr_models.data.codes.icd import titles
+from ehr_models.data.codes.naming import NOWHERE, Coding, Diagnoses, system_and_code
+from ehr_models.data.codes.outcomes import Outcome
+from ehr_models.data.files.headers import lab_name
+from ehr_models.data.files.values import is_missing
+from ehr_models.data.visits.assembly import LabRows, assemble
+from ehr_models.data.visits.histories import input_names, make_histories
 from ehr_models.data.visits.samples import Histories, Vocabulary
+from ehr_models.data.visits.timelines import Timelines
 from ehr_models.errors import InputError
-from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.mplite.backbones import Backbone
 from ehr_models.mplite.predictor import Predictor
 from ehr_models.ragged import Ragged, offsets_of
 from ehr_models.trained.classes import class_facts, edited, find_class
-from ehr_models.trained.codes import descriptions, standard_codes
 
 TOP = 20
-DAY = 86_400
 
 
 class TrainedMPLite:
@@ -32,8 +36,6 @@ class TrainedMPLite:
         if own and class_facts(own)["code"] != facts["class"]["code"]:
             raise edited(own.__name__)
         self.predictor = Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
-        self._codes = {code: number for number, code in enumerate(self.vocabulary.codes)}
-        self._labs = {lab.casefold(): number for number, lab in enumerate(self.vocabulary.labs)}
 
     def answer(self, rows: pd.DataFrame, top: int = TOP) -> pd.DataFrame:
         """A prediction for each row of `visits`, `abnormal_labs` and, under the paper's protocol, `next_admitted`."""
@@ -41,70 +43,90 @@ class TrainedMPLite:
             raise InputError("Give a DataFrame with a row for each patient, and the columns visits and abnormal_labs.")
         if rows.empty:
             raise InputError("There is no row to score. Give at least one patient.")
-        histories, names = self._histories(rows)
-        unknown_labs = [
-            len({lab.strip().casefold() for lab in labs} - self._labs.keys()) for labs in rows.abnormal_labs
-        ]
+        histories, names, unknown_labs = self.inputs(rows)
         return self.predictions(histories, names, top).assign(unknown_labs=unknown_labs).set_axis(rows.index)
+
+    def inputs(self, rows: pd.DataFrame) -> tuple[Histories, list[str], np.ndarray]:
+        """The samples, the names of their codes' numbers, and how many of each one's labs the model does not know."""
+        protocol, who = self.facts["protocol"], np.arange(len(rows))
+        timelines = _timelines(rows, self.vocabulary)
+        if protocol == "paper":
+            upcoming = np.array([_time(text, place) for place, text in enumerate(rows.next_admitted)], "M8[s]")
+            last = timelines.visits.values[timelines.visits.offsets[1:] - 1]
+            for place in np.flatnonzero(upcoming < timelines.admitted[last]):
+                raise InputError(f"Row {place + 1}: next_admitted is before the last visit. Give only earlier visits.")
+        timelines = timelines.with_next_visit(upcoming if protocol == "paper" else None)
+        histories = make_histories(timelines, who, self.vocabulary, self.outcome, protocol)
+        return histories, input_names(timelines, who, self.vocabulary), timelines.labs.lengths - histories.labs.lengths
 
     def predictions(self, histories: Histories, names: Sequence[str], top: int = TOP) -> pd.DataFrame:
         """`names` are those of the inputs' code numbers: the vocabulary's, then the unknown ones."""
         if top < 1:
             raise InputError(f"top is {top}; give at least 1.")
         visits, codes = histories.visits, histories.codes
-        unknown_V = codes.keep(codes.values >= len(self._codes)).lengths
+        unknown_V = codes.keep(codes.values >= len(self.vocabulary.codes)).lengths
         unknown = {"unknown_codes": np.add.reduceat(unknown_V[visits.values], visits.offsets[:-1])}
         if self.outcome:
             return pd.DataFrame({"probability": self.predictor.predict(histories)[:, 1], **unknown})
-        titles = descriptions(self.vocabulary.system)
         numbers, probabilities = self.predictor.ranked_codes(histories, top)
         ranked = [[names[number] for number in row] for row in numbers]
         return pd.DataFrame(
             {
                 "codes": ranked,
-                "descriptions": [[titles.get(code, "") for code in row] for row in ranked],
+                "descriptions": [[self._title(code) for code in row] for row in ranked],
                 "probabilities": probabilities,
                 **unknown,
             }
         )
 
-    def _histories(self, rows: pd.DataFrame) -> tuple[Histories, list[str]]:
-        numbers, codes, days, labs = dict(self._codes), [], [], []
-        system = self.vocabulary.system
-        for place, row in enumerate(rows.to_dict("records"), 1):
-            try:
-                visits = sorted(((_time(one["admitted"]), one) for one in row["visits"]), key=lambda pair: pair[0])
-                if not visits:
-                    raise InputError("It has no visit. Give each patient at least one.")
-                now = _time(row["next_admitted"]) if self.facts["protocol"] == "paper" else visits[-1][0]
-                if now < visits[-1][0]:
-                    raise InputError("next_admitted is before the last visit. Give only earlier visits.")
-                for admitted, visit in visits:
-                    names = standard_codes(visit["codes"], visit.get("icd_version"), system, self._codes)
-                    codes.append(sorted({numbers.setdefault(name, len(numbers)) for name in names}))
-                    days.append((now - admitted).total_seconds() / DAY)
-            except InputError as error:
-                raise InputError(f"Row {place}: {error}") from None
-            abnormal = {lab.strip().casefold() for lab in row["abnormal_labs"]} & self._labs.keys()
-            labs.append(sorted(self._labs[lab] for lab in abnormal))
-        no_codes, no_labels = Ragged.from_rows([[]] * len(rows)), np.zeros(len(rows), np.int64)
-        histories = Histories(
-            patients=np.arange(len(rows)),
-            visits=Ragged(np.arange(len(codes)), offsets_of(rows.visits.map(len).to_numpy())),
-            codes=Ragged.from_rows(codes),
-            days=np.array(days, np.float32),
-            labs=Ragged.from_rows(labs),
-            targets=ClassTargets(no_labels, ("no", "yes")) if self.outcome else CodeTargets(no_codes),
-            outcome=self.outcome.prefixes if self.outcome else (),
-            vocabulary=self.vocabulary,
-            groups={},
-        )
-        return histories, list(numbers)
+    def _title(self, name: str) -> str:
+        system, code = system_and_code(name, self.vocabulary.system)
+        return titles(system).get(code, "")
 
 
-def _time(text: str) -> datetime:
-    """The clock time where it was written: MIMIC's times have no zone, and an hour does not matter."""
+def _timelines(rows: pd.DataFrame, vocabulary: Vocabulary) -> Timelines:
+    """By the rules that read the files of training."""
+    visits, lengths = [], []
+    for place, own in enumerate(rows.visits):
+        if not len(own):
+            raise InputError(f"Row {place + 1}: It has no visit. Give each patient at least one.")
+        visits += sorted(((_time(one["admitted"], place), one) for one in own), key=lambda pair: pair[0])
+        lengths.append(len(own))
+    per_patient = Ragged(np.arange(len(visits)), offsets_of(np.array(lengths)))
+    owners, kinds, coded = per_patient.owners, dict[tuple[str, str], int](), []
+    for place, (_, visit) in zip(owners, visits, strict=True):
+        if (version := visit.get("icd_version")) not in (None, 9, 10):
+            raise InputError(f"Row {place + 1}: icd_version is {version}. Give 9 or 10, or leave it out.")
+        cells = [cell.strip() for cell in visit["codes"] if not is_missing(cell)]
+        coded.append([kinds.setdefault((cell, str(version or "")), len(kinds)) for cell in cells])
+    cells, labels, codes = [cell for cell, _ in kinds], [label for _, label in kinds], Ragged.from_rows(coded)
+    diagnoses = Diagnoses(
+        cells, labels, codes.values, codes.owners, lambda at: "The input" if at == NOWHERE else f"Row {owners[at] + 1}"
+    )
+    items: dict[str, int] = {}
+    labs = Ragged.from_rows([items.setdefault(lab_name(lab), len(items)) for lab in own] for own in rows.abnormal_labs)
+    admitted, nobody = np.array([time for time, _ in visits], "M8[s]"), np.full(len(rows), "unknown")
+    before_all = np.full(len(labs.values), admitted.min().astype("M8[us]").astype(np.int64) - 1)
+    return assemble(
+        {"subject_id": np.arange(len(rows)), "sex": nobody, "born": np.full(len(rows), np.datetime64("NaT", "s"))},
+        per_patient,
+        admitted,
+        admitted,
+        diagnoses,
+        [LabRows(labs.owners, labs.values, before_all, np.ones(len(labs.values), bool))],
+        protocol="forecast",
+        coding=Coding(system=vocabulary.system, known=vocabulary.codes, whole_file=False),
+        counts={},
+        lab_name=list(items).__getitem__,
+    )
+
+
+def _time(text: str, row: int) -> datetime:
+    """A time with an offset becomes UTC, as in a file."""
     try:
-        return datetime.fromisoformat(text.strip()).replace(tzinfo=None)
-    except (ValueError, AttributeError):
-        raise InputError("A date cannot be read. Write it as 2024-03-31 or 2024-03-31 14:30:00.") from None
+        time = datetime.fromisoformat(text.strip())
+        return (time.astimezone(UTC) if time.tzinfo else time).replace(tzinfo=None)
+    except (ValueError, AttributeError, OverflowError):
+        raise InputError(
+            f"Row {row + 1}: A date cannot be read. Write it as 2024-03-31 or 2024-03-31 14:30:00."
+        ) from None

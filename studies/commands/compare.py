@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -60,6 +61,8 @@ def _summary(folder: Folder) -> dict[str, Any]:
     summary = json.loads(folder.summary.read_text()) if folder.summary.exists() else {}
     if not summary.get("test"):
         raise InputError(f"The study {folder.name!r} has no test scores. Run it to its end, with --final-seeds 5.")
+    if doubt := folder.doubt_about_labels():
+        print(f"{folder.name}: {doubt}", file=sys.stderr)
     return summary
 
 

@@ -56,7 +56,8 @@ def rerun(options: Options) -> dict[str, float]:
         if getattr(flags, "data", None) and not flags.data.exists():
             raise InputError(f"The study's data is not at {flags.data}. Say where it is with --data.")
         study = invocation.describe(flags, display.progress)
-        if study.data.fingerprint != folder.read_manifest()["identity"]["data_fingerprint"]:
+        folder.check_data(same := study.data.fingerprint == folder.read_manifest()["identity"]["data_fingerprint"])
+        if not same:
             raise InputError("This is not the data, or the split, that the study had. Give --data the original.")
         display.say(f"{folder.name}, {run.name}{' (SYNTHETIC data)' * study.data.synthetic}")
         state, valid = retrain(study, flags, run, display.progress, model)

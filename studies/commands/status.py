@@ -37,6 +37,8 @@ def _lines(folder: Folder) -> Iterator[str]:
     else:
         resumes = "" if state == "finished" else "; the same command resumes it"
         yield f"{folder.name}: {'killed' if state == 'running' else state} {ago} ago{resumes}"
+    if doubt := folder.doubt_about_labels():
+        yield f"  {doubt}"
     if state != "finished" and status["runs"]:
         yield f"  {status['stage']}: {status['ended']} of {status['runs']} ended"
     for run in status.get("training", []) if live else []:

@@ -8,6 +8,7 @@ from ehr_models.data.visits.samples import NextVisitData
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Settings
 from ehr_models.trained.classes import class_facts
+from studies.engine.storage.migration import READING
 from studies.serving.packaging import COUNT, NUMBER, TEXT, list_of, write_model
 
 VISIT = {
@@ -41,6 +42,7 @@ def export_mplite(
         "task": targets.classes[1] if isinstance(targets, ClassTargets) else "diagnosis",
         "protocol": protocol,
         "data": data.source,
+        "reading": READING,
         "synthetic": data.synthetic,
         "settings": dict(settings),
         "class": class_facts(own[settings["backbone"]]) if settings["backbone"] in own else None,

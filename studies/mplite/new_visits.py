@@ -1,20 +1,18 @@
 """MPLite's predictions for the patients of a data set."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 
-from ehr_models.data.codes.icd import icd10_to_icd9
-from ehr_models.data.codes.systems import ICD9, ICD10
-from ehr_models.data.visits.histories import inputs_and_target, make_histories
-from ehr_models.data.visits.samples import Histories
+from ehr_models.data.codes.icd import ICD
+from ehr_models.data.codes.naming import system_and_code
+from ehr_models.data.visits.histories import input_names, make_histories
+from ehr_models.data.visits.samples import Histories, Vocabulary
 from ehr_models.data.visits.sources import Source, read_source
-from ehr_models.data.visits.timelines import Protocol, Timelines, distinct_per_row
+from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
-from ehr_models.ragged import Ragged
 from ehr_models.trained.mplite import TrainedMPLite
+from studies.engine.storage.migration import doubt_about_labels
 from studies.serving.scored import Labelled, Request, Scored
 
 
@@ -22,21 +20,18 @@ def score_visits(model: TrainedMPLite, request: Request) -> Scored:
     """A returning patient's last visit is predicted from the earlier ones, and anyone else's next visit from all."""
 
     def read(protocol: Protocol) -> tuple[Timelines, Source]:
-        timelines, source = read_source(request.data, protocol, None, request.cpus, request.progress)
-        return _in_system(timelines, model.vocabulary.system), source
+        return read_source(request.data, protocol, None, request.cpus, request.progress, model.vocabulary)
 
     def predicted(timelines: Timelines, chosen: np.ndarray, protocol: Protocol) -> tuple[Histories, pd.DataFrame]:
         who = np.flatnonzero(chosen)
         histories = make_histories(timelines, who, model.vocabulary, model.outcome, protocol)
-        # Unknown input codes are numbered after the vocabulary, in the order of their names.
-        inputs = timelines.codes.take(inputs_and_target(timelines.visits.take(who))[0].values)
-        unknown = np.setdiff1d(timelines.code_names[np.unique(inputs.values)], model.vocabulary.codes).tolist()
-        rows = _rows(model, histories, [*model.vocabulary.codes, *unknown], request.top)
+        rows = _rows(model, histories, input_names(timelines, who, model.vocabulary), request.top)
         rows.insert(1, "predicts", "next visit" if protocol == "forecast" else "last visit")
         return histories, rows
 
     protocol: Protocol = "forecast" if request.next_visit else model.facts["protocol"]
     timelines, source = read(protocol)
+    _check_system(timelines, model.vocabulary)
     visits = timelines.visits
     held_out = (visits.lengths > 1) & (not request.next_visit)
     ahead = (visits.lengths > 0) & ~held_out
@@ -54,7 +49,7 @@ def score_visits(model: TrainedMPLite, request: Request) -> Scored:
     if ahead.any():
         # The paper's cut-off would hide the labs of a patient's only visit.
         whole = read("forecast")[0] if protocol == "paper" else timelines
-        parts.append(predicted(_with_next_visit(whole), ahead, "forecast")[1].assign(observed=pd.NA))
+        parts.append(predicted(whole.with_next_visit(), ahead, "forecast")[1].assign(observed=pd.NA))
     return Scored(
         rows=pd.concat(parts).astype({"observed": "Int64"}).sort_values("patient", kind="stable"),
         samples=int(np.count_nonzero(visits.lengths)),
@@ -64,38 +59,14 @@ def score_visits(model: TrainedMPLite, request: Request) -> Scored:
     )
 
 
-def _in_system(timelines: Timelines, system: str) -> Timelines:
-    if timelines.code_system == system:
-        return timelines
-    if (timelines.code_system, system) != (ICD10, ICD9):
+def _check_system(timelines: Timelines, vocabulary: Vocabulary) -> None:
+    names = timelines.code_names.tolist()
+    in_icd = vocabulary.system in ICD and any(system_and_code(name, vocabulary.system)[0] in ICD for name in names)
+    if not in_icd and set(names).isdisjoint(vocabulary.codes):
         raise InputError(
-            f"The model knows {system} codes, and the data's are read as {timelines.code_system}. Give data that is "
-            "coded as its training data was, or train on data that is coded like this."
+            f"The model knows {vocabulary.system} codes, and none of the data's. Give data that is coded as its "
+            "training data was, or train on data that is coded like this."
         )
-    written = timelines.code_names.tolist()
-    mapped = np.array(
-        [new or old * (":" in old) for old, new in zip(written, icd10_to_icd9(written), strict=True)], str
-    )
-    codes = timelines.codes.keep((mapped != "")[timelines.codes.values])  # as in training, the unmapped are dropped
-    names = np.unique(mapped[mapped != ""])
-    places = np.searchsorted(names, mapped)[codes.values]
-    return replace(
-        timelines, codes=distinct_per_row(codes.owners, places, len(codes)), code_names=names, code_system=ICD9
-    )
-
-
-def _with_next_visit(timelines: Timelines) -> Timelines:
-    """Everyone's visits end with one of which nothing is known."""
-    visits, codes, unknown = timelines.visits, timelines.codes, np.datetime64("NaT", "s")
-    return replace(
-        timelines,
-        visits=Ragged(
-            np.insert(visits.values, visits.offsets[1:], len(codes)), visits.offsets + np.arange(len(visits) + 1)
-        ),
-        codes=Ragged(codes.values, np.append(codes.offsets, codes.offsets[-1])),
-        admitted=np.append(timelines.admitted, unknown),
-        discharged=np.append(timelines.discharged, unknown),
-    )
 
 
 def _rows(model: TrainedMPLite, histories: Histories, names: list[str], top: int) -> pd.DataFrame:
@@ -115,7 +86,7 @@ def _rows(model: TrainedMPLite, histories: Histories, names: list[str], top: int
 
 
 def _notes(model: TrainedMPLite, timelines: Timelines, ahead: np.ndarray) -> list[str]:
-    notes = []
+    notes = [f"About the model: {doubt}" for doubt in [doubt_about_labels(model.facts)] if doubt]
     if unscored := np.count_nonzero(timelines.visits.lengths == 0):
         notes.append(f"{unscored:,} patients have no admission that counts, and are left out.")
     diagnoses = timelines.codes.take(timelines.visits.values)
@@ -125,6 +96,10 @@ def _notes(model: TrainedMPLite, timelines: Timelines, ahead: np.ndarray) -> lis
     ):
         if (unknown := ~np.isin(names, known)[rows.values]).any():
             notes.append(f"{unknown.mean():.1%} of these patients' {what} are new to the model.")
+    if model.vocabulary.labs and not len(timelines.abnormal_labs.values):
+        notes.append(
+            "The model learned from labs, and these patients have none that is abnormal: it reads all as normal."
+        )
     if ahead.any() and model.facts["protocol"] == "paper":
         notes.append("The model was trained with labs up to the predicted admission, which a forecast lacks.")
     return notes

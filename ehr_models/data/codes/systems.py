@@ -1,66 +1,89 @@
-"""Diagnosis codes of any system, as one vocabulary. ICD-10 becomes ICD-9 only where the two must meet."""
+"""The names that files give to coding systems, and the codes that a cell holds."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+import unicodedata
+from functools import lru_cache
 
-from ehr_models.data.codes import icd
-from ehr_models.errors import InputError
+from ehr_models.data.codes.icd import ICD, ICD9, ICD10, OTHER, SHAPES, other_version, plain, titles, versions_of
 
-ICD9, ICD10, OTHER = "ICD-9", "ICD-10", "other"
-HEART_FAILURE = {ICD9: (icd.HEART_FAILURE,), ICD10: ("I50",)}
-# Short numbers count as ICD-9, so that codes which lost their leading zeros are noticed.
-SHAPES = {ICD9: re.compile(r"\d{1,5}|V\d{2,4}|E\d{3,4}"), ICD10: re.compile(r"[A-Z]\d[0-9A-Z]{1,5}")}
-SAVED_AS_NUMBER = re.compile(r"\d{1,2}([.,]\d*)?|\d{4,}[.,]0|\d+,\d+")
+SNOMED = "SNOMED"
+HL7_OIDS = {"2": ICD9, "42": ICD9, "103": ICD9, "3": ICD10, "90": ICD10, "96": SNOMED}  # under 2.16.840.1.113883.6
+KNOWN_OTHERS = re.compile(r"other|LOCAL|.*SNOMED|SCT|READ|CTV|ICPC|CPT|HCPCS|LOINC|ICD\W*(11|O)|.*(PCS|PROC)")
+SAVED_AS_NUMBER = re.compile(r"\d{1,2}([.,]\d*)?|\d{4,}[.,]0|\d{3},\d\d?")
+TOKEN = re.compile(r"[^\W_][\w.]*")
+DOTTED = re.compile(r"\b([A-Z]\d\d|E?\d{3})\.\d")
+
+Code = tuple[frozenset[str], str]  # the systems that it could be in, and its text
 
 
-def unify(codes: Sequence[str], labels: Sequence[str], path: Path, *, icd9: bool = False) -> tuple[list[str], str]:
-    """Each code's name, "" if it has none, and the names' system. A label names a code's system, or is "".
-
-    >>> unify(["i50.23", "E11.9"], ["", ""], Path())
-    (['I5023', 'E119'], 'ICD-10')
-    >>> unify(["I50.23", "428.0", "42343007"], ["ICD-10-CM", "9", "SNOMED"], Path())
-    (['42823', '4280', 'SNOMED:42343007'], 'ICD-9')
+@lru_cache(maxsize=1024)
+def system_named(label: str) -> str:
     """
-    systems = list(map(_system_named, labels))
-    if unlabelled := {code for code, system in zip(codes, systems, strict=True) if code and not system}:
-        guess = _system_by_shape(unlabelled, set(systems), path)
-        systems = [system or guess for system in systems]
-    pairs = list(zip(codes, systems, strict=True))
-    if numbers := [code for code, system in pairs if system == ICD9 and SAVED_AS_NUMBER.fullmatch(code)]:
-        raise InputError(
-            f"{path}: the ICD-9 codes include values such as {min(numbers)!r}, so they were saved as numbers, which "
-            "loses leading zeros. Use the file as it was first exported or downloaded, with the codes as text. If "
-            "they are not ICD codes, name their system in a column `system`."
-        )
-    present = {system for code, system in pairs if code}
-    target = ICD9 if icd9 or ICD9 in present else ICD10 if ICD10 in present else OTHER
-    foreign = [icd.plain(code) for code, system in pairs if system == ICD10 != target]
-    in_icd9 = dict(zip(foreign, icd.icd10_to_icd9(foreign), strict=True))
-
-    def name(code: str, system: str) -> str:
-        if system in SHAPES:
-            return icd.plain(code) if system == target else in_icd9.get(icd.plain(code)) or ""
-        # As written: in Read codes, for one, both dots and letter case count.
-        return f"{system}:{code}" if code and len(present) > 1 else code
-
-    return [name(*pair) for pair in pairs], target
+    >>> [system_named(one) for one in ("9.0", "I10", "http://hl7.org/fhir/sid/icd-10-cm", "ICD-10-PCS", "Read", "")]
+    ['ICD-9', 'ICD-10', 'ICD-10', 'ICD-10-PCS', 'READ', '']
+    """
+    label = unicodedata.normalize("NFKC", label).strip().upper()
+    if oid := re.fullmatch(r"(?:URN:OID:)?2\.16\.840\.1\.113883\.6\.(\d+)", label):
+        return HL7_OIDS.get(oid[1], label)
+    if "SNOMED.INFO" in label:
+        return SNOMED
+    letters = re.sub(r"[\W_]", "", label.removesuffix(".0"))
+    version = re.fullmatch(r"(?:.*(?:ICD|CIM|CIE|CID)|I)?0?(9|10)(?!.*(?:PCS|PROC))[A-Z]*\d*", letters)
+    return f"ICD-{version[1]}" if version and not re.fullmatch(r"\d{3,}|9\d", letters) else _unless_other(label)
 
 
-def _system_named(label: str) -> str:
-    edition = re.fullmatch(r"(?:ICD)?(9|10)[A-Z]*", re.sub(r"[\W_]", "", label.upper().removesuffix(".0")))
-    return f"ICD-{edition[1]}" if edition else label.upper()
+def _unless_other(label: str) -> str:
+    return OTHER if label == OTHER.upper() else label
 
 
-def _system_by_shape(codes: set[str], labelled: set[str], path: Path) -> str:
-    as_9, as_10 = ({code for code in codes if shape.fullmatch(icd.plain(code))} for shape in SHAPES.values())
-    if 2 * len(as_9 | as_10) <= len(codes):
-        return OTHER
-    possible = {ICD9} if as_9 - as_10 else set()
-    possible |= {ICD10} if as_10 - as_9 else set()
-    if len(possible := possible or labelled & SHAPES.keys()) > 1:
-        raise InputError(
-            f"{path} mixes codes that look like ICD-9 and ICD-10, and some, such as E8342, are in both. Give each row "
-            "a `system`: 9, 10, or the name of another."
-        )
-    return possible.pop() if possible else ICD9
+def looks_like_icd(cell: str) -> bool:
+    return bool(SAVED_AS_NUMBER.fullmatch(cell)) or any(systems <= ICD for systems, _ in codes_in(cell, "", True))
+
+
+def codes_in(cell: str, system: str, is_icd: bool) -> list[Code]:
+    """`system` is the row's, or "". In data that `is_icd`, such a row's codes are told by their form.
+
+    >>> [code for _, code in codes_in("['D64.9', 'i50.9']", "", True) + codes_in("I50.9 - Heart failure", ICD10, True)]
+    ['D649', 'I509', 'I509']
+    """
+    if system in ICD or (is_icd and not system):
+        system, text = _without_prefix(cell, system)
+        if tokens := _leading_codes(text):
+            return [(_versions(token, system), plain(token)) for token in tokens]
+        system = OTHER
+    # As written: in Read codes, for one, both dots and letter case count.
+    parts = [part.strip() for part in re.split("[,;|]", cell) if part.strip()]
+    several = all(re.fullmatch(r"\S*\d\S*", part) and len(part) > 2 for part in parts)
+    return [(frozenset({system or OTHER}), part) for part in (parts if several else [cell.strip()])]
+
+
+def hides_a_code(cell: str) -> bool:
+    """Whether a code with a dot comes after words, where it may or may not be a diagnosis."""
+    _, text = _without_prefix(cell, "")
+    return " " in text and len(DOTTED.findall(text)) > sum("." in token for token in _leading_codes(text))
+
+
+def _without_prefix(cell: str, system: str) -> tuple[str, str]:
+    """A cell may name its own version, as in ICD10:I50.9."""
+    text = unicodedata.normalize("NFKC", cell).upper()
+    label, colon, rest = text.partition(":")
+    return (
+        (system_named(label), rest) if colon and system_named(label) in ICD and not _is_code(label) else (system, text)
+    )
+
+
+def _leading_codes(text: str) -> list[str]:
+    tokens = TOKEN.findall(text)
+    return tokens[: next((place for place, token in enumerate(tokens) if not _is_code(token)), len(tokens))]
+
+
+def _is_code(token: str) -> bool:
+    return any(shape.fullmatch(plain(token)) for shape in SHAPES.values())
+
+
+def _versions(token: str, labelled: str) -> frozenset[str]:
+    if not labelled:
+        return versions_of(token)
+    # Around the change of version, rows are mislabelled. A code that cannot be what it is called is not.
+    code, other = plain(token), other_version(labelled)
+    return frozenset({other if not SHAPES[labelled].fullmatch(code) and code in titles(other) else labelled})

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ehr_models.data.files.scan import Column, Scanner, TableFile, open_table, read_header
+from ehr_models.data.files.scan import Scanner
+from ehr_models.data.files.tables import TableFile, open_table, read_header
+from ehr_models.data.files.values import Column
 from ehr_models.errors import InputError
 from ehr_models.storage import Arrays
 
@@ -36,7 +38,7 @@ class Download:
     def patients_table(self) -> TableFile:
         """What `read_patients` reads."""
         if self.version == 3:
-            birth = [Column("dob", "time", optional=True)]
+            birth = [Column("dob", "birth", optional=True)]
         else:
             birth = [Column("anchor_age", "integer", optional=True), Column("anchor_year", "integer", optional=True)]
         return self.table("patients", [SUBJECT, Column("gender", "text", optional=True), *birth])
@@ -55,20 +57,19 @@ def find_download(folder: Path) -> Download:
         names = ", ".join(root.name for root in roots)
         raise InputError(f"{folder} holds several MIMIC downloads ({names}). Give the folder of one.")
     root = roots[0] if roots else folder
-    header, _, _ = read_header(_require(root, "patients"), ["subject_id", "gender"])
-    return Download(root, 4 if any(name.startswith("anchor_") for name in header) else 3)
+    header = read_header(_require(root, "patients"), ["subject_id", "gender"])
+    return Download(root, 4 if any(name.startswith("anchor") for name in header.names) else 3)
 
 
-def read_patients(scanner: Scanner, download: Download) -> Arrays:
+def read_patients(scanner: Scanner, download: Download, table: TableFile) -> Arrays:
     """Each patient's "subject_id", ascending, with "sex" as text and "born" as datetime64[s], NaT where unknown.
 
     MIMIC-IV has no birth dates. New Year's Day of the birth year gives the ages that its documentation defines.
     """
-    table = download.patients_table()
     born = "dob" if download.version == 3 else "try(make_timestamp(anchor_year - anchor_age, 1, 1, 0, 0, 0))"
     rows = scanner.read(
         table,
-        f"""SELECT subject_id, {born} AS born,
+        f"""SELECT DISTINCT subject_id, {born} AS born,
                    CASE upper(gender[1]) WHEN 'F' THEN 0 WHEN 'M' THEN 1 ELSE 2 END AS sex
             FROM source ORDER BY subject_id""",
     )
@@ -82,7 +83,9 @@ def read_patients(scanner: Scanner, download: Download) -> Arrays:
 
 def require_unique(keys: np.ndarray, table: TableFile, column: str) -> None:
     if repeats := np.count_nonzero(np.diff(np.sort(keys)) == 0):
-        raise InputError(f"{table.path} repeats a {column} in {repeats:,} of its rows. Keep one row for each.")
+        raise InputError(
+            f"{table.path} repeats a {column} with other values in {repeats:,} of its rows. Keep one row for each."
+        )
 
 
 def places_of_patients(subjects: np.ndarray, patients: Arrays, table: TableFile) -> np.ndarray:

@@ -5,17 +5,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ehr_models.data.files.cache import read_once
+from ehr_models.data.files.dates import with_day_order
 from ehr_models.data.files.mimic import SUBJECT, Download, places_of_patients, read_patients, require_unique
-from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, stamp_of
+from ehr_models.data.files.scan import Scanner, connect
+from ehr_models.data.files.tables import TableFile
+from ehr_models.data.files.values import Column
 from ehr_models.data.groups import age_in_years
 from ehr_models.protocol import Progress
-from ehr_models.storage import Arrays, cached
+from ehr_models.storage import Arrays
 
 HOUR = 3600
 WINDOW = 4 * HOUR
 ADULT_AGE = 18
 NEVER = 2**62
-EDITION = 1  # of what this module caches: raise it when a rule changes
 
 
 class Vital(NamedTuple):
@@ -59,13 +62,15 @@ def read_windows(download: Download, stride: int, cache: Path | None, cpus: int 
         ],
     )
 
+    tables = {"patients": download.patients_table(), "stays": stays, "admissions": admissions, "events": events}
+
     def extract() -> Arrays:
         with connect(cache, cpus, progress) as scanner:
-            cohort = _read_stays(scanner, download, stays, admissions, stay_key, stride)
-            return cohort | _average_vitals(scanner, events, cohort, stay_key, stride, has_errors=bool(flags))
+            dated = with_day_order(scanner, tables)
+            cohort = _read_stays(scanner, download, dated, stay_key, stride)
+            return cohort | _average_vitals(scanner, dated["events"], cohort, stay_key, stride, has_errors=bool(flags))
 
-    files = [stamp_of(table.path) for table in (download.patients_table(), stays, admissions, events)]
-    return cached(cache, "icu", {"files": files, "stride": stride, "vitals": VITALS, "edition": EDITION}, extract)
+    return read_once(cache, "icu", [table.path for table in tables.values()], {"stride": stride}, extract)
 
 
 def _optional(kind: Literal["integer", "number", "time"], *names: str) -> list[Column]:
@@ -73,9 +78,10 @@ def _optional(kind: Literal["integer", "number", "time"], *names: str) -> list[C
 
 
 def _read_stays(
-    scanner: Scanner, download: Download, table: TableFile, admissions: TableFile, stay_key: str, stride: int
+    scanner: Scanner, download: Download, tables: dict[str, TableFile], stay_key: str, stride: int
 ) -> Arrays:
-    patients = read_patients(scanner, download)
+    table, admissions = tables["stays"], tables["admissions"]
+    patients = read_patients(scanner, download, tables["patients"])
     deaths = scanner.read(
         admissions,
         """SELECT subject_id,
@@ -87,7 +93,7 @@ def _read_stays(
 
     stays = scanner.read(
         table,
-        f"""SELECT subject_id, {stay_key} AS id, coalesce(epoch(intime), 0)::BIGINT AS start,
+        f"""SELECT DISTINCT subject_id, {stay_key} AS id, coalesce(epoch(intime), 0)::BIGINT AS start,
                    coalesce(epoch(outtime) - epoch(intime), 0)::BIGINT AS length
             FROM source ORDER BY subject_id, id""",
     )

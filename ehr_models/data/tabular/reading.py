@@ -1,31 +1,31 @@
 """A CSV or Parquet file as a table of text cells."""
 
-import csv
 import unicodedata
-from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import parquet
 
-from ehr_models.data.files.headers import find_header
+from ehr_models.data.files.errors import explained
+from ehr_models.data.files.tables import TableFile, is_parquet, read_header
+from ehr_models.data.files.text import rows_and_lines, survey
 from ehr_models.data.tabular.columns import TextTable
 from ehr_models.errors import InputError
 
-BATCH_ROWS = 20_000  # Python's strings take several times the memory of a column's, so few are alive at once
+# A table is held in memory.
+MOST_ROWS, MOST_CELLS, MOST_BYTES = 10_000_000, 200_000_000, 2 * 2**30
 
 
 def read_table(path: Path, having: str) -> TextTable:
     """Read the file with the column `having`. That name tells the header from a title, and shows the separator."""
-    try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            return frame_table(path.name, _read_parquet(path))
-        cells, separator = _csv_cells(path, having)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}. Name a CSV or Parquet file.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f'{path.name} is not UTF-8 text. Save it as "CSV UTF-8" or as Parquet.') from error
-    return TextTable(path.name, cells, row_word="line", separator=separator)
+    table = TableFile(path, (), read_header(path, [having]))
+    with explained(path):
+        if is_parquet(path):
+            return frame_table(path.name, _read_parquet(table))
+        return TextTable(path.name, _csv_cells(table), row_word="line", separator=table.header.separator)
 
 
 def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
@@ -39,52 +39,57 @@ def frame_table(name: str, frame: pd.DataFrame) -> TextTable:
     return TextTable(name, cells.set_axis(cells.index + 1), row_word="row", decimal=".")
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def _read_parquet(table: TableFile) -> pd.DataFrame:
     try:
-        with path.open("rb") as file:
+        with table.path.open("rb") as file:
+            about = parquet.read_metadata(file)
+            size = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
+            _check_size(table, about.num_rows, size)
             return pd.read_parquet(file, dtype_backend="numpy_nullable")
-    except ValueError as error:
-        raise InputError(f"{path.name} is not a whole Parquet file ({error}). Export it again.") from error
+    except ValueError:
+        raise InputError(f"{table.path.name} is not a whole Parquet file. Export it again.") from None
 
 
-def _csv_cells(path: Path, having: str) -> tuple[pd.DataFrame, str]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        if (found := find_header(file, [having])) is None:
-            raise InputError(f"{path.name} is empty. Export it again with its data.")
-        _, separator, above = found
-        file.seek(0)
-        rows = _rows(path.name, islice(file, above, None), separator, above)
-        _, header = next(rows)
-        while header and not header[-1].strip():
-            header.pop()
-        fitted = (_fit(path.name, line, row, len(header)) for line, row in rows)
-        batches = [
-            pd.DataFrame(list(batch.values()), index=list(batch), dtype="string")
-            for batch in iter(lambda: dict(islice(fitted, BATCH_ROWS)), {})
-        ]
-    if not batches:
+def _csv_cells(table: TableFile) -> pd.DataFrame:
+    from ehr_models.data.files.scan import connect  # a served model reads no file
+
+    path, header = table.path, table.header
+    surveyed = survey(path, MOST_BYTES, _most_rows(table) + header.lines_above + 1)  # it meets gzip's checksum too
+    _check_size(table, surveyed.lines - header.lines_above - 1, surveyed.size)
+    with connect(cpus=1 if len(header.written) > 1000 else None) as scanner:  # each thread has a buffer a column
+        batches = scanner.cells(table, surveyed)
+    cells = pa.Table.from_batches(batches).columns if batches else []
+    columns = [column.fill_null("") for column in cells]
+    lines = np.arange(header.lines_above + 2, surveyed.lines + 1)
+    if columns and len(columns[0]) != len(lines):
+        lines = np.array([line for _, line in rows_and_lines(path, header)])
+    if not columns or not (kept := _holding_data(columns, header.written)).any():
         raise InputError(f"{path.name} has a header but no rows. Export it again with its data.")
-    names = [unicodedata.normalize("NFKC", name).strip() or f"Unnamed: {place}" for place, name in enumerate(header)]
-    return pd.concat(batches).set_axis(names, axis=1), separator
+    if len(kept) != len(lines):  # quotes after backslashes have confused the count
+        lines = np.arange(len(kept)) + header.lines_above + 2
+    frame = pa.table(columns, list(map(str, range(len(columns))))).filter(kept)
+    names = [unicodedata.normalize("NFKC", one).strip() or f"Unnamed: {n}" for n, one in enumerate(header.written)]
+    return frame.to_pandas(types_mapper=lambda _: pd.StringDtype()).set_axis(names, axis=1).set_axis(lines[kept])
 
 
-def _rows(file: str, lines: Iterable[str], separator: str, above: int) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the line that it starts on."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = above + 1
-    try:
-        for row in reader:
-            if line == above + 1 or any(map(str.strip, row)):
-                yield line, row
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{file}, line {line}: {error}. Check the quotation marks in that row.") from error
+def _holding_data(columns: list[pa.ChunkedArray], names: tuple[str, ...]) -> np.ndarray:
+    """The rows that are neither empty nor the header again."""
+    empty = header = np.ones(len(columns[0]), bool)
+    for column, name in zip(columns, names, strict=True):
+        if not (empty.any() or header.any()):
+            break
+        text = pc.utf8_trim_whitespace(column)
+        empty, header = empty & pc.equal(text, "").to_numpy(), header & pc.equal(text, name.strip()).to_numpy()
+    return ~empty & ~header
 
 
-def _fit(file: str, line: int, row: list[str], width: int) -> tuple[int, list[str]]:
-    if len(row) < width or any(map(str.strip, row[width:])):
+def _most_rows(table: TableFile) -> int:
+    return min(MOST_ROWS, MOST_CELLS // len(table.header.written))
+
+
+def _check_size(table: TableFile, rows: int, size: int) -> None:
+    if rows > _most_rows(table) or size > MOST_BYTES:
         raise InputError(
-            f"{file}, line {line} has {len(row)} cells, but the header names {width} columns. "
-            "Complete or remove that line, name every column, and quote values that hold the separator."
+            f"{table.path.name} is too large. A table may have {MOST_ROWS:,} rows, {MOST_CELLS:,} cells and "
+            f"{MOST_BYTES / 2**30:g} GiB unpacked. Remove columns, or take a sample of the patients."
         )
-    return line, row[:width]

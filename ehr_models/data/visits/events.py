@@ -2,98 +2,82 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
-from ehr_models.data.codes.systems import unify
+from ehr_models.data.codes.naming import NOWHERE, Coding, Diagnoses
 from ehr_models.data.files.headers import fold, identifier, lab_name
-from ehr_models.data.files.scan import Column
 from ehr_models.data.groups import SEXES
-from ehr_models.data.visits.assembly import NOWHERE, Diagnoses, LabRows, assemble, places_in
+from ehr_models.data.visits.assembly import LabRows, assemble, places_in
 from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.errors import InputError
 from ehr_models.ragged import Ragged, offsets_of
 from ehr_models.storage import Arrays
 
 UNKNOWN_TIME = -(2**63)  # NaT
-ABNORMAL = ("abnormal", "a", "aa", "high", "h", "hh", "low", "l", "ll", "critical", "yes", "y", "true", "1", "1.0")
-NORMAL = ("normal", "n", "delta", "no", "false", "0", "0.0")
-FLAG = Column(
-    "flag",
-    "text",
-    optional=True,
-    choices=ABNORMAL + NORMAL,
-    headings=("flag", "abnormal", "abnormal_flag", "interpretation"),
-)
-IS_ABNORMAL = f"coalesce(flag IN {ABNORMAL}, false)::TINYINT"
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
 
 Stream = Iterable[Arrays]  # as `Scanner.stream` gives
+Locate = Callable[[str, int | None], str]  # a table's name, and perhaps a row's number, as a message gives them
 
 
 class Numbering(dict[str, int]):
-    """Numbers for identifiers, in order of appearance."""
+    """Numbers for identifiers, in order of appearance. An empty one is NOWHERE."""
 
-    def __init__(self, where: Path, spelled: Callable[[str], str] = identifier) -> None:
-        self.where, self.spelled = where, spelled
+    def __init__(self, spelled: Callable[[str], str] = identifier) -> None:
+        self.spelled = spelled
 
-    def add(self, batch: Arrays, column: str) -> np.ndarray:
-        numbers = [self.setdefault(name, len(self)) for name in self._names(batch, column)]
+    def add(self, batch: Arrays, column: str, where: str) -> np.ndarray:
+        numbers = [self.setdefault(name, len(self)) if name else NOWHERE for name in self._names(batch, column, where)]
         return np.array(numbers, np.int64)[batch[column]]
 
-    def find(self, batch: Arrays, column: str) -> np.ndarray:
-        return np.array([self.get(name, NOWHERE) for name in self._names(batch, column)], np.int64)[batch[column]]
+    def find(self, batch: Arrays, column: str, where: str) -> np.ndarray:
+        return np.array([self.get(name, NOWHERE) for name in self._names(batch, column, where)], np.int64)[
+            batch[column]
+        ]
 
-    def _names(self, batch: Arrays, column: str) -> Iterator[str]:
+    def _names(self, batch: Arrays, column: str, where: str) -> Iterator[str]:
         for text in batch[f"{column}.values"]:
             if text not in self and ROUNDED.fullmatch(text := self.spelled(text)):
                 raise InputError(
-                    f"{self.where}: a spreadsheet has rounded the {column} column to the form 1.23E+11, which merges "
+                    f"{where}: a spreadsheet has rounded the {column} column to the form 1.23E+11, which merges "
                     "different ones. Export it again as text."
                 )
             yield text
 
 
 def timelines_from(
-    where: Path, *, people: Stream, visits: Stream, diagnoses: Stream, labs: Stream | None, protocol: Protocol
+    locate: Locate,
+    *,
+    people: Stream,
+    visits: Stream,
+    diagnoses: Stream,
+    labs: Stream | None,
+    protocol: Protocol,
+    coding: Coding,
 ) -> Timelines:
     """Each stream is read once. Times are microseconds from 1970, and an absent text is "".
 
-    people: patient, sex, born (or UNKNOWN_TIME)
-    visits: patient, visit, admitted, discharged (or UNKNOWN_TIME)
-    diagnoses: patient (or ""), visit, code, system
+    people: row, patient, sex, born (or UNKNOWN_TIME)
+    visits: row, patient, visit, admitted, discharged (each or UNKNOWN_TIME)
+    diagnoses: patient, visit, code, system
     labs: patient, item, time (or NO_TIME), abnormal
     """
-    patient_numbers, visit_numbers, items = Numbering(where), Numbering(where), Numbering(where, lab_name)
-    owners, keys, admitted, discharged = _columns(
-        4,
-        (
-            (
-                patient_numbers.add(rows, "patient"),
-                visit_numbers.add(rows, "visit"),
-                rows["admitted"],
-                rows["discharged"],
-            )
-            for rows in visits
-        ),
-    )
-    if repeats := len(keys) - len(np.unique(owners << 32 | keys)):
-        raise InputError(f"{where}: {repeats:,} of the visits repeat a patient's visit. Keep one row for each.")
-    patients, places = _patients(where, people, patient_numbers)
+    patient_numbers, visit_numbers, items = Numbering(), Numbering(), Numbering(lab_name)
+    owners, keys, admitted, discharged, counts = _visits(locate, visits, patient_numbers, visit_numbers)
+    patients, places = _patients(locate, people, patient_numbers)
     owners = places[owners]
-    admitted, discharged = (times.view("M8[us]").astype("M8[s]") for times in (admitted, discharged))
-    open_ended = np.isnat(discharged)
-    discharged[open_ended] = admitted[open_ended].astype("M8[D]") + np.timedelta64(1, "D")
-    # Shorter names first, so that visit 9 precedes visit 10 of the same day.
+    # Shorter names first, so that the order does not depend on the rows'.
     ranks = np.argsort([visit_numbers[name] for name in sorted(visit_numbers, key=lambda name: (len(name), name))])
     order = np.lexsort((ranks[keys], discharged, admitted, owners))
-    owners, keys = owners[order], keys[order]
+    owners, keys, admitted, discharged = owners[order], keys[order], admitted[order], discharged[order]
+    # A year of two digits may have been put in the wrong century.
+    patients["born"][owners[patients["born"][owners] > admitted + np.timedelta64(366, "D")]] = np.datetime64("NaT")
 
     def lab_rows(batches: Stream) -> Iterator[LabRows]:
         for rows in batches:
-            patient = places[patient_numbers.find(rows, "patient")]
-            yield LabRows(patient, items.add(rows, "item"), rows["time"], rows["abnormal"])
+            patient = places[patient_numbers.find(rows, "patient", locate("labs", None))]
+            yield LabRows(patient, items.add(rows, "item", locate("labs", None)), rows["time"], rows["abnormal"])
         item_names.extend(items)
 
     item_names: list[str] = []
@@ -101,32 +85,81 @@ def timelines_from(
     return assemble(
         patients,
         Ragged(np.arange(len(owners)), offsets_of(np.bincount(owners, minlength=n_patients))),
-        admitted[order],
-        discharged[order],
-        _diagnoses(where, diagnoses, patient_numbers, places, visit_numbers, owners, keys),
+        admitted,
+        discharged,
+        _diagnoses(locate("diagnoses", None), diagnoses, patient_numbers, places, visit_numbers, owners, keys),
         None if labs is None else lab_rows(labs),
         protocol=protocol,
-        counts={"patients": n_patients, "admissions": len(owners), "admissions_without_end": int(open_ended.sum())},
+        coding=coding,
+        counts={"patients": n_patients, **counts},
         lab_name=item_names.__getitem__,
     )
 
 
-def _patients(where: Path, people: Stream, numbers: Numbering) -> tuple[Arrays, np.ndarray]:
+def _visits(
+    locate: Locate, stream: Stream, patients: Numbering, visits: Numbering
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, int]]:
+    """The patient, number, start and end of each visit that can be placed."""
+    where = locate("visits", None)
+    rows, owners, keys, starts, ends = _columns(
+        5,
+        (
+            (
+                one["row"],
+                patients.add(one, "patient", where),
+                visits.add(one, "visit", where),
+                one["admitted"],
+                one["discharged"],
+            )
+            for one in stream
+        ),
+    )
+    named, dated = (owners != NOWHERE) & (keys != NOWHERE), starts != UNKNOWN_TIME
+    usable = np.flatnonzero(named & dated)
+    what = "a patient's visit with other dates"
+    kept = usable[_once(locate, "visits", what, *(one[usable] for one in (rows, owners << 32 | keys, starts, ends)))]
+    admitted, discharged = (times[kept].view("M8[us]").astype("M8[s]") for times in (starts, ends))
+    backwards = discharged < admitted
+    open_ended = np.isnat(discharged) | backwards
+    discharged[open_ended] = admitted[open_ended].astype("M8[D]") + np.timedelta64(1, "D")
+    faults = {
+        "admissions_without_identifier": np.count_nonzero(~named),
+        "admissions_without_start": np.count_nonzero(named & ~dated),
+        "repeated_admission_rows": len(usable) - len(kept),
+        "admissions_ending_before_start": np.count_nonzero(backwards),
+    }
+    counts = {"admissions": len(rows), **{name: int(count) for name, count in faults.items() if count}}
+    return owners[kept], keys[kept], admitted, discharged, counts | {"admissions_without_end": int(open_ended.sum())}
+
+
+def _once(locate: Locate, table: str, what: str, rows: np.ndarray, keys: np.ndarray, *values: np.ndarray) -> np.ndarray:
+    """The place of each key's first row. Any other must have the same `values`."""
+    _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
+    if (differing := np.any([column != column[firsts][places] for column in values], 0)).any():
+        raise InputError(
+            f"{locate(table, int(rows[differing].min()))}: this row repeats {what} ({differing.sum():,} such in all). "
+            "Keep one row for each."
+        )
+    return firsts
+
+
+def _patients(locate: Locate, people: Stream, numbers: Numbering) -> tuple[Arrays, np.ndarray]:
     """Everyone in order, and each number's place in that order, followed by NOWHERE's."""
     sexes = ["female", "male", "unknown"]
 
-    def sex_of(rows: Arrays) -> np.ndarray:
-        named = [sexes.index(SEXES.get(fold(text), "unknown")) for text in rows["sex.values"]]
-        return np.array(named, np.int64)[rows["sex"]]
+    def columns(batch: Arrays) -> tuple[np.ndarray, ...]:
+        named = np.array([sexes.index(SEXES.get(fold(text), "unknown")) for text in batch["sex.values"]], np.int64)
+        return batch["row"], numbers.add(batch, "patient", locate("patients", None)), named[batch["sex"]], batch["born"]
 
-    listed, sex, born = _columns(3, ((numbers.add(rows, "patient"), sex_of(rows), rows["born"]) for rows in people))
-    if repeats := len(listed) - len(np.unique(listed)):
-        raise InputError(f"{where}: {repeats:,} of the patients' rows repeat a patient. Keep one row for each.")
+    listed = _columns(4, map(columns, people))
+    listed = [column[listed[1] != NOWHERE] for column in listed]
+    kept = _once(locate, "patients", "a patient with another sex or birth", *listed)
+    _, who, sex, born = (column[kept] for column in listed)
     names = np.array(list(numbers), str)
     if all(re.fullmatch("[0-9]{1,18}", name) for name in numbers):
         names = names.astype(np.int64)
     order = np.argsort(names)
-    rows = places_in(listed, order)
+    rows = places_in(who, order)
     patients = {
         "subject_id": names[order],
         "sex": np.array(sexes)[np.append(sex, sexes.index("unknown"))[rows]],
@@ -136,7 +169,7 @@ def _patients(where: Path, people: Stream, numbers: Numbering) -> tuple[Arrays, 
 
 
 def _diagnoses(
-    where: Path,
+    where: str,
     stream: Stream,
     patients: Numbering,
     places: np.ndarray,
@@ -148,23 +181,22 @@ def _diagnoses(
     kinds: dict[tuple[str, str], int] = {}
     owner_of_key = np.full(len(visits) + 1, NOWHERE)
     owner_of_key[keys] = owners
+    shared = np.bincount(keys, minlength=len(visits) + 1) > 1
 
     def numbered(rows: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        key, unnamed = visits.find(rows, "visit"), (rows["patient.values"] == "")[rows["patient"]]
-        if len(visits) < len(keys) and unnamed.any():
+        key, unnamed = visits.find(rows, "visit", where), (rows["patient.values"] == "")[rows["patient"]]
+        if (shared[key] & unnamed).any():
             raise InputError(f"{where}: several patients' visits have one name, so give each diagnosis its patient.")
-        owner = np.where(unnamed, owner_of_key[key], places[patients.find(rows, "patient")])
+        owner = np.where(unnamed, owner_of_key[key], places[patients.find(rows, "patient", where)])
         codes, systems = rows["code.values"], rows["system.values"]
         pairs, pair_of_row = np.unique(rows["code"] * np.int64(len(systems)) + rows["system"], return_inverse=True)
         written = zip(codes[pairs // len(systems)], systems[pairs % len(systems)], strict=True)
-        return owner << 32 | key, np.array([kinds.setdefault(one, len(kinds)) for one in written], np.int64)[
-            pair_of_row
-        ]
+        numbers = np.array([kinds.setdefault(one, len(kinds)) for one in written], np.int64)
+        return owner << 32 | key, numbers[pair_of_row]
 
     visit_of_row, kind_of_row = _columns(2, map(numbered, stream))
-    codes = [code for code, _ in kinds]
-    standard, system = unify(codes, [label for _, label in kinds], where)
-    return Diagnoses(np.array(codes, str), standard, system, kind_of_row, places_in(owners << 32 | keys, visit_of_row))
+    cells, labels = [cell for cell, _ in kinds], [label for _, label in kinds]
+    return Diagnoses(cells, labels, kind_of_row, places_in(owners << 32 | keys, visit_of_row), lambda visit: where)
 
 
 def _columns(count: int, batches: Iterable[tuple[np.ndarray, ...]]) -> list[np.ndarray]:

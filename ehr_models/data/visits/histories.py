@@ -1,29 +1,22 @@
 """Timelines as MPLite's samples and pretraining rows, in the numbers of a vocabulary."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from ehr_models.data.codes.outcomes import Outcome, matching
 from ehr_models.data.groups import age_bands, age_in_years
 from ehr_models.data.visits.samples import Histories, LabPool, Vocabulary
-from ehr_models.data.visits.timelines import Protocol, Timelines, distinct_per_row
+from ehr_models.data.visits.timelines import Protocol, Timelines, with_diagnoses
 from ehr_models.metrics import ClassTargets, CodeTargets
-from ehr_models.ragged import Ragged
+from ehr_models.ragged import Ragged, distinct_per_row
 from ehr_models.storage import digest
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """Whether a visit has a code that starts with one of `prefixes`."""
-
-    name: str
-    prefixes: tuple[str, ...]
-
-    def targets(self, timelines: Timelines, visits: np.ndarray) -> ClassTargets:
-        codes = timelines.codes.take(visits)
-        matching = np.array([name.startswith(self.prefixes) for name in timelines.code_names.tolist()], bool)
-        present = codes.keep(matching[codes.values]).lengths > 0
-        return ClassTargets(present.astype(np.int64), (f"no {self.name}", self.name))
+def outcome_targets(outcome: Outcome, timelines: Timelines, visits: np.ndarray) -> ClassTargets:
+    """Whether each visit has the outcome, by its codes as they were written."""
+    codes = timelines.written.take(visits)
+    means_it = matching(outcome.prefixes, timelines.written_names.tolist(), timelines.code_system)
+    present = codes.keep(means_it[codes.values]).lengths > 0
+    return ClassTargets(present.astype(np.int64), (f"no {outcome.name}", outcome.name))
 
 
 def inputs_and_target(visits: Ragged) -> tuple[Ragged, np.ndarray]:
@@ -38,6 +31,7 @@ def make_histories(
 ) -> Histories:
     """Samples for the patients at places `who`, whose last visit's `outcome`, or else its codes, is the answer."""
     inputs, target = inputs_and_target(timelines.visits.take(who))
+    inputs = with_diagnoses(inputs, timelines.codes)
     input_codes, target_codes = timelines.codes.take(inputs.values), timelines.codes.take(target)
     numbers = numbers_in(vocabulary.codes, timelines.code_names)
     for codes in (input_codes, target_codes):  # in this order, so that not even the inputs' numbers depend on answers
@@ -53,11 +47,19 @@ def make_histories(
         codes=_renumbered(input_codes, numbers),
         days=((now[inputs.owners] - timelines.admitted[inputs.values]) / np.timedelta64(1, "D")).astype(np.float32),
         labs=_abnormal_labs(timelines, who, vocabulary),
-        targets=outcome.targets(timelines, target) if outcome else CodeTargets(_renumbered(target_codes, numbers)),
+        targets=outcome_targets(outcome, timelines, target)
+        if outcome
+        else CodeTargets(_renumbered(target_codes, numbers)),
         outcome=outcome.prefixes if outcome else (),
         vocabulary=vocabulary,
         groups={"sex": timelines.sex[who], "age": age_bands(ages)},
     )
+
+
+def input_names(timelines: Timelines, who: np.ndarray, vocabulary: Vocabulary) -> list[str]:
+    """What the numbers stand for in the inputs that `make_histories` gives."""
+    inputs = timelines.codes.take(inputs_and_target(timelines.visits.take(who))[0].values)
+    return [*vocabulary.codes, *np.setdiff1d(timelines.code_names[np.unique(inputs.values)], vocabulary.codes).tolist()]
 
 
 def make_pool(timelines: Timelines, who: np.ndarray, vocabulary: Vocabulary, protocol: Protocol) -> LabPool:

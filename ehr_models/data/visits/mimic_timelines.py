@@ -1,29 +1,31 @@
 """Read MIMIC's admissions, diagnoses and labs into timelines, with one pass over the labs."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
-from ehr_models.data.codes.systems import unify
+from ehr_models.data.codes.icd import ICD9
+from ehr_models.data.codes.naming import Coding, Diagnoses
+from ehr_models.data.files.dates import with_day_order
 from ehr_models.data.files.mimic import SUBJECT, Download, places_of_patients, read_patients, require_unique
-from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, stamp_of
-from ehr_models.data.visits.assembly import NO_TIME, Diagnoses, LabRows, assemble, places_in
+from ehr_models.data.files.scan import Scanner
+from ehr_models.data.files.tables import TableFile
+from ehr_models.data.files.values import Column
+from ehr_models.data.visits.assembly import NO_TIME, LabRows, assemble, places_in
 from ehr_models.data.visits.latest_labs import LARGEST_ITEM
 from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.errors import InputError
-from ehr_models.protocol import Progress, silent
 from ehr_models.ragged import Ragged, offsets_of
-from ehr_models.storage import Arrays, cached
 
-REVISION = 4  # part of the cache key: raise it with any change to what is read
 FIRST_YEAR = 2013  # MIMIC-IV's earlier admissions may be in MIMIC-III too, so the paper leaves them out
 
 HADM = Column("hadm_id", "integer")
 ADMISSIONS = [SUBJECT, HADM, Column("admittime", "time"), Column("dischtime", "time")]
+VERSIONS = ("9", "10", "9.0", "10.0")
 DIAGNOSES = {
     3: [HADM, Column("icd9_code", "text", optional=True)],
-    4: [HADM, Column("icd_code", "text", optional=True), Column("icd_version", "integer")],
+    4: [HADM, Column("icd_code", "text", optional=True), Column("icd_version", "text", choices=VERSIONS)],
 }
 LABS = [
     SUBJECT,
@@ -31,41 +33,41 @@ LABS = [
     Column("charttime", "time", optional=True),
     Column("flag", "text", optional=True, choices=("abnormal", "delta", "normal")),
 ]
+REPORTED = Column("storetime", "time", optional=True, may_be_absent=True)  # MIMIC-III has only the time of drawing
+STAYS = """SELECT subject_id, hadm_id, admittime, dischtime, count(*) AS rows FROM source
+           GROUP BY ALL ORDER BY subject_id, admittime, dischtime, hadm_id"""
 ANCHORS = [SUBJECT, Column("anchor_year", "integer"), Column("anchor_year_group", "text")]
 
 
-def read_timelines(
-    download: Download,
-    protocol: Protocol,
-    cache: Path | None = None,
-    cpus: int | None = None,
-    progress: Progress = silent,
+class Mimic:
+    def __init__(self, download: Download) -> None:
+        self.download = download
+        self.tables = {
+            "patients": download.patients_table(),
+            "admissions": download.table("admissions", ADMISSIONS),
+            "diagnoses": download.table("diagnoses_icd", DIAGNOSES[download.version]),
+            "labs": download.table("labevents", [*LABS, REPORTED]),
+        }
+        if download.version == 4:
+            self.tables["anchors"] = download.table("patients", ANCHORS)
+
+    def read(self, scanner: Scanner, protocol: Protocol, coding: Coding) -> Timelines:
+        coding = replace(coding, system=coding.system or ICD9)
+        return _read(scanner, self.download, with_day_order(scanner, self.tables), protocol, coding)
+
+
+def _read(
+    scanner: Scanner, download: Download, tables: dict[str, TableFile], protocol: Protocol, coding: Coding
 ) -> Timelines:
-    tables = {
-        "patients": download.patients_table(),
-        "admissions": download.table("admissions", ADMISSIONS),
-        "diagnoses": download.table("diagnoses_icd", DIAGNOSES[download.version]),
-        "labs": download.table("labevents", LABS),
-    }
-    if download.version == 4:
-        tables["anchors"] = download.table("patients", ANCHORS)
-
-    def read() -> Arrays:
-        with connect(cache, cpus, progress) as scanner:
-            return _read(scanner, download, tables, protocol).to_arrays()
-
-    key = {"files": [stamp_of(table.path) for table in tables.values()], "protocol": protocol, "revision": REVISION}
-    return Timelines.from_arrays(cached(cache, "timelines", key, read))
-
-
-def _read(scanner: Scanner, download: Download, tables: dict[str, TableFile], protocol: Protocol) -> Timelines:
-    patients = read_patients(scanner, download)
+    patients = read_patients(scanner, download, tables["patients"])
     subjects = patients["subject_id"]
-    admissions = scanner.read(tables["admissions"], "FROM source ORDER BY subject_id, admittime, dischtime, hadm_id")
+    admissions = scanner.read(tables["admissions"], STAYS)
     require_unique(admissions["hadm_id"], tables["admissions"], "hadm_id")
     owners = places_of_patients(admissions["subject_id"], patients, tables["admissions"])
     admitted, discharged = (admissions[name].astype("M8[s]") for name in ("admittime", "dischtime"))
-    counts = {"patients": len(subjects), "admissions": len(owners)}
+    counts = {"patients": len(subjects), "admissions": int(admissions["rows"].sum())}
+    if repeats := counts["admissions"] - len(owners):
+        counts["repeated_admission_rows"] = repeats
 
     visits = Ragged(np.arange(len(owners)), offsets_of(np.bincount(owners, minlength=len(subjects))))
     if download.version == 4:
@@ -75,14 +77,29 @@ def _read(scanner: Scanner, download: Download, tables: dict[str, TableFile], pr
         counts[f"admissions_since_{FIRST_YEAR}"] = len(visits.values)
 
     diagnoses = _read_codes(scanner, tables["diagnoses"], download.version, admissions["hadm_id"])
-    labs = _lab_rows(scanner, tables["labs"], subjects)
-    return assemble(patients, visits, admitted, discharged, diagnoses, labs, protocol=protocol, counts=counts)
+    labs = _lab_rows(scanner, tables["labs"], subjects, protocol)
+    # As in the paper, a patient with an admission that has no diagnosis is later left out of the cohort.
+    return assemble(
+        patients,
+        visits,
+        admitted,
+        discharged,
+        diagnoses,
+        labs,
+        protocol=protocol,
+        coding=coding,
+        counts=counts,
+        join_twins=protocol != "paper",
+        skip_uncoded=False,
+    )
 
 
 def _year_shifts(scanner: Scanner, table: TableFile) -> np.ndarray:
     """By how many years at most each patient's dates were moved into the future."""
     shifts = scanner.read(
-        table, "SELECT anchor_year - try_cast(anchor_year_group[:4] AS BIGINT) AS shift FROM source ORDER BY subject_id"
+        table,
+        """SELECT min(anchor_year - try_cast(anchor_year_group[:4] AS BIGINT)) AS shift
+           FROM source GROUP BY subject_id ORDER BY subject_id""",
     )["shift"]
     if np.ma.is_masked(shifts):
         raise InputError(
@@ -93,24 +110,23 @@ def _year_shifts(scanner: Scanner, table: TableFile) -> np.ndarray:
 
 
 def _read_codes(scanner: Scanner, table: TableFile, version: int, admission_ids: np.ndarray) -> Diagnoses:
-    code, system = ("icd9_code", "9") if version == 3 else ("icd_code", "icd_version")
+    code, system = ("icd9_code", "'9'") if version == 3 else ("icd_code", "icd_version")
     found = scanner.read(
         table, f"SELECT coalesce({code}, '') AS code, {system} AS system, list(hadm_id) AS ids FROM source GROUP BY ALL"
     )
-    if odd := set(found["system"].tolist()) - {9, 10}:
-        raise InputError(f"{table.path}: icd_version is {min(odd)} in some rows, but must be 9 or 10. Correct them.")
-    standard, system = unify(found["code"].tolist(), found["system"].astype(str).tolist(), table.path, icd9=True)
-    kinds = np.repeat(np.arange(len(standard)), [len(ids) for ids in found["ids"]])
+    kinds = np.repeat(np.arange(len(found["code"])), [len(ids) for ids in found["ids"]])
     ids = np.concatenate([np.empty(0, np.int64), *found["ids"]])
-    return Diagnoses(found["code"], standard, system, kinds, places_in(admission_ids, ids))
+    cells, labels = found["code"].tolist(), found["system"].tolist()
+    return Diagnoses(cells, labels, kinds, places_in(admission_ids, ids), lambda visit: str(table.path))
 
 
-LAB_ROWS = f"""SELECT subject_id, itemid, coalesce(epoch_us(charttime), {NO_TIME}) AS time,
-                      coalesce(flag = 'abnormal', false)::TINYINT AS abnormal FROM source"""
-
-
-def _lab_rows(scanner: Scanner, table: TableFile, subjects: np.ndarray) -> Iterator[LabRows]:
-    for rows in scanner.stream(table, LAB_ROWS):
+def _lab_rows(scanner: Scanner, table: TableFile, subjects: np.ndarray, protocol: Protocol) -> Iterator[LabRows]:
+    """A result counts from when it was reported. The paper counts it from when it was drawn."""
+    reported = protocol != "paper" and table.heading(REPORTED)
+    time = "greatest(charttime, storetime)" if reported else "charttime"
+    query = f"""SELECT subject_id, itemid, coalesce(epoch_us({time}), {NO_TIME}) AS time,
+                       coalesce(flag = 'abnormal', false)::TINYINT AS abnormal FROM source"""
+    for rows in scanner.stream(table if reported else replace(table, columns=table.columns[:-1]), query):
         subject, item, time, abnormal = rows.values()
         if item.min(initial=0) < 0 or item.max(initial=0) > LARGEST_ITEM:
             raise InputError(f"{table.path}: an itemid is not from 0 to {LARGEST_ITEM:,}. Use MIMIC's own numbers.")

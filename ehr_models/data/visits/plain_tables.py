@@ -1,144 +1,146 @@
 """A folder of plain tables: visits and diagnoses, and perhaps labs and patients."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
+import numpy as np
+
+from ehr_models.data.codes.naming import Coding
+from ehr_models.data.files.dates import with_day_order
 from ehr_models.data.files.mimic import FORMATS, files_in
-from ehr_models.data.files.scan import Column, Scanner, TableFile, connect, open_table, stamp_of
+from ehr_models.data.files.problems import places_of_rows
+from ehr_models.data.files.scan import Scanner
+from ehr_models.data.files.values import literal, literals
 from ehr_models.data.visits.assembly import NO_TIME
-from ehr_models.data.visits.events import FLAG, IS_ABNORMAL, UNKNOWN_TIME, timelines_from
+from ehr_models.data.visits.description import Description, read_description
+from ehr_models.data.visits.events import UNKNOWN_TIME, timelines_from
+from ehr_models.data.visits.flags import is_abnormal
+from ehr_models.data.visits.plain_columns import ROLES, SEVERAL, PlainTable, open_plain_table
 from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.errors import InputError
-from ehr_models.protocol import Progress
-from ehr_models.storage import Arrays, cached
+from ehr_models.storage import Arrays
 
-REVISION = 2  # part of the cache key: raise it with any change to what is read
-
-
-def _column(kind: str, headings: str, *, optional: bool = False, absent: bool = False) -> Column:
-    name, *_ = names = tuple(headings.split())
-    return Column(name, kind, optional or absent, headings=names, may_be_absent=absent)  # type: ignore[arg-type]
-
-
-def _as_written(column: Column) -> Column:
-    return replace(column, name="written", kind="text")
-
-
-PATIENT = _column("name", "patient patient_id subject_id person_id subject mrn")
-VISIT = _column("name", "visit visit_id encounter_id admission_id hadm_id encounter")
-ADMITTED = _column("time", "admitted admittime admission_date admit_date start start_date visit_date date")
-DISCHARGED = _column("time", "discharged dischtime discharge_date end end_date stop", absent=True)
-TAKEN = _column("time", "time charttime result_time result_date lab_date datetime date", optional=True)
-COLUMNS = {
-    "visits": [PATIENT, VISIT, ADMITTED, DISCHARGED, _as_written(DISCHARGED)],
-    "diagnoses": [
-        replace(PATIENT, optional=True, may_be_absent=True),
-        VISIT,
-        _column("text", "code icd_code diagnosis_code icd9_code icd10_code icd diagnosis", optional=True),
-        _column("text", "system code_system icd_version version", absent=True),
-    ],
-    "labs": [PATIENT, _column("name", "item item_id test test_name lab loinc code"), TAKEN, _as_written(TAKEN), FLAG],
-    "patients": [
-        PATIENT,
-        _column("text", "sex gender", absent=True),
-        _column("time", "born birth_date date_of_birth dob", absent=True),
-        _column("integer", "birth_year year_of_birth", absent=True),
-    ],
-}
 REQUIRED = ("visits", "diagnoses")
-
-# A date without a time of day stands for the day's end, and for a lab its last second. So a result is never taken
-# for earlier than it was, and one from the day of discharge still counts.
-DAY = "CASE WHEN contains(written, ':') THEN 0 ELSE {} * 1000000::BIGINT END"
-QUERIES = {
-    "visits": f"""SELECT patient, visit, epoch_us(admitted) AS admitted,
-        coalesce(epoch_us(discharged) + {DAY.format(86_400)}, {UNKNOWN_TIME}) AS discharged FROM source""",
-    "diagnoses": """SELECT coalesce(patient, '') AS patient, visit, coalesce(code, '') AS code,
-        coalesce("system", '') AS "system" FROM source""",
-    "labs": f"""SELECT patient, item, coalesce(epoch_us("time") + {DAY.format(86_399)}, {NO_TIME}) AS "time",
-        {IS_ABNORMAL} AS abnormal FROM source""",
-    "patients": f"""SELECT patient, coalesce(sex, '') AS sex,
-        coalesce(epoch_us(coalesce(born, try(make_timestamp(birth_year, 1, 1, 0, 0, 0)))), {UNKNOWN_TIME}) AS born
-        FROM source""",
-}
-
-NAMED_DAYS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
-NUMBERED_DAYS = {None: (), True: ("%d %m %Y",), False: ("%m %d %Y",)}  # by whether the day comes first
-CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-NUMBERED_DATE = r"^(\d\d?)[-./] ?(\d\d?)[-./] ?\d{4}"
+# Statuses of a row that says that something did not happen.
+VOID = ("refuted", "ruled out", "rule out", "excluded", "entered in error", "cancelled", "canceled", "deleted", "void")
+DAY = 86_400 * 10**6
+LOCAL, ZONED = 1, 2
 
 
-def holds_plain_tables(folder: Path) -> bool:
-    return any(name.partition(".")[0] in REQUIRED for name in files_in(folder))
+def holds_plain_tables(path: Path) -> bool:
+    return _is_description(path) or any(name.partition(".")[0] in REQUIRED for name in files_in(path))
 
 
-def read_plain_tables(
-    folder: Path, protocol: Protocol, cache: Path | None, cpus: int | None, progress: Progress
-) -> Timelines:
-    tables = {name: open_table(path, columns) for name, columns in COLUMNS.items() if (path := _find(folder, name))}
+class PlainTables:
+    def __init__(self, path: Path) -> None:
+        """`path` is the folder, or a description."""
+        roles = {table: [role.name for role in columns] for table, columns in ROLES.items()}
+        self.description = read_description(path, roles, SEVERAL) if _is_description(path) else Description(path)
+        self.tables = {
+            name: open_plain_table(name, file, self.description.of(name))
+            for name in ROLES
+            if (file := self._find(name))
+        }
 
-    def read() -> Arrays:
-        with connect(cache, cpus, progress) as scanner:
-            streams = {name: scanner.stream(table, QUERIES[name]) for name, table in _dated(scanner, tables).items()}
-            return timelines_from(
-                folder,
-                people=streams.get("patients", ()),
-                visits=streams["visits"],
-                diagnoses=streams["diagnoses"],
-                labs=streams.get("labs"),
-                protocol=protocol,
-            ).to_arrays()
+    def read(self, scanner: Scanner, protocol: Protocol, coding: Coding) -> Timelines:
+        files = with_day_order(scanner, {name: table.file for name, table in self.tables.items()})
+        counts: dict[str, int] = {}
+        clocks: dict[int, str] = {}
 
-    key = {"files": [stamp_of(table.path) for table in tables.values()], "protocol": protocol, "revision": REVISION}
-    return Timelines.from_arrays(cached(cache, "plain-timelines", key, read))
+        def stream(name: str, query: str) -> Iterator[Arrays]:
+            for rows in scanner.stream(files[name], query, numbered=name in ("visits", "patients")):
+                self._check_zones(clocks, name, rows.pop("zones", np.zeros(0, np.int8)))
+                if (void := rows.pop("void").astype(bool)).any():
+                    counts[f"void_{name}"] = counts.get(f"void_{name}", 0) + int(void.sum())
+                    rows = {key: one if key.endswith(".values") else one[~void] for key, one in rows.items()}
+                yield rows
 
+        def locate(name: str, row: int | None) -> str:
+            return str(files[name].path) + ("" if row is None else f", {places_of_rows(files[name], [row])[row]}")
 
-def _find(folder: Path, name: str) -> Path | None:
-    files = files_in(folder)
-    if found := next((files[name + ending] for ending in FORMATS if name + ending in files), None):
-        return found
-    if other := next((path for known, path in files.items() if known.partition(".")[0] == name), None):
-        raise InputError(f"{other} is of a kind that cannot be read. Save it as {name}.csv (UTF-8) or {name}.parquet.")
-    if name in REQUIRED:
-        raise InputError(f"{folder} has no {name} table. Put {name}.csv or {name}.parquet there.")
-    return None
+        streams = {name: stream(name, _query(table)) for name, table in self.tables.items()}
+        timelines = timelines_from(
+            locate,
+            people=streams.get("patients", ()),
+            visits=streams["visits"],
+            diagnoses=streams["diagnoses"],
+            labs=streams.get("labs"),
+            protocol=protocol,
+            coding=replace(coding, zeros_kept=self.description.of("diagnoses").get("zeros_kept", False)),
+        )
+        return replace(timelines, counts={**timelines.counts, **counts})
 
-
-def _dated(scanner: Scanner, tables: dict[str, TableFile]) -> dict[str, TableFile]:
-    """The tables with formats for their dates. A column in which 01/02/2024 could be either day follows the others."""
-    times = [(name, one) for name, table in tables.items() for one in table.columns if one.kind == "time"]
-    samples = {time: sample for time in times if (sample := _numbered_date(scanner, tables[time[0]], time[1]))}
-    orders = {time: first > 12 for time, (first, second) in samples.items() if max(first, second) > 12}
-    shared = set(orders.values())
-    for name, column in (time for time in samples if time not in orders):
-        if len(shared) != 1:
+    def _check_zones(self, clocks: dict[int, str], name: str, zones: np.ndarray) -> None:
+        found = np.bitwise_or.reduce(zones)
+        clocks |= {kind: clocks.get(kind, name) for kind in (LOCAL, ZONED) if found & kind}
+        if len(clocks) > 1 and not self.description.time_zone:
             raise InputError(
-                f"{tables[name].path}: the dates in {tables[name].heading(column)} could have the day or the month "
-                "first, and the other columns do not settle it. Write them as YYYY-MM-DD."
+                f"{self.description.folder}: times in {clocks[ZONED]} have a zone, and some in {clocks[LOCAL]} have "
+                'none, so they cannot be put in order. Give the local one in a description: time_zone = "Europe/Paris".'
             )
-        (orders[name, column],) = shared
 
-    def with_formats(name: str, column: Column) -> Column:
-        days = NUMBERED_DAYS[orders.get((name, column))] + NAMED_DAYS
-        return replace(column, dates=tuple(map("".join, product(days, CLOCKS)))) if column.kind == "time" else column
+    def _find(self, name: str) -> Path | None:
+        folder = self.description.folder
+        if file := self.description.of(name).get("file"):
+            return folder / file
+        files = files_in(folder)
+        found = [files[name + ending] for ending in FORMATS if name + ending in files]
+        if len({path.name.lower().removesuffix(".gz") for path in found}) > 1:
+            raise InputError(f"{folder} has both {found[0].name} and {found[-1].name}. Remove all but one.")
+        if found:
+            return found[0]
+        if other := next((path for known, path in files.items() if known.partition(".")[0] == name), None):
+            raise InputError(f"{other} is of a kind that cannot be read. Save it as {name}.csv or {name}.parquet.")
+        if name in REQUIRED or name in self.description.said:
+            raise InputError(f"{folder} has no {name} table. Put {name}.csv or {name}.parquet there.")
+        return None
 
-    return {
-        name: replace(table, columns=tuple(with_formats(name, column) for column in table.columns))
-        for name, table in tables.items()
-    }
+
+def _is_description(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
 
 
-def _numbered_date(scanner: Scanner, table: TableFile, column: Column) -> tuple[int, int] | None:
-    """If the column's first dates end in the year: the two numbers before it, with one over 12 if any date has."""
-    parts = ", ".join(f"try_cast(regexp_extract(written, '{NUMBERED_DATE}', {n}) AS INT) AS n{n}" for n in (1, 2))
-    text, found = replace(table, columns=(replace(_as_written(column), optional=True),)), None
-    for rows, wanted in (
-        ("(FROM source WHERE written NOTNULL LIMIT 1000)", "n1 NOTNULL"),
-        ("source", "n1 > 12 OR n2 > 12"),
-    ):
-        first = scanner.read(text, f"FROM (SELECT {parts} FROM {rows}) WHERE {wanted} LIMIT 1")
-        if not len(first["n1"]):
-            break
-        found = int(first["n1"][0]), int(first["n2"][0])
-    return found
+def _query(table: PlainTable) -> str:
+    """A date without a time of day stands for the day's end, and for a lab its last second.
+
+    So a result is never taken for earlier than it was, and one from the day of discharge still counts. Of a lab's
+    several times, such as those of drawing and of reporting, the latest counts.
+    """
+
+    def late(time: str, by: int) -> str:
+        return f'epoch_us("{time}") + CASE WHEN {time}_has_clock THEN 0 ELSE {by} END'
+
+    def zones(*times: str) -> str:
+        kinds = (f'CASE WHEN "{one}" ISNULL THEN 0 WHEN {one}_has_zone THEN {ZONED} ELSE {LOCAL} END' for one in times)
+        return f"({' | '.join(kinds)})::TINYINT AS zones"
+
+    if table.name == "visits":
+        columns = f"""row, coalesce(visit, '') AS visit, coalesce(epoch_us(admitted), {UNKNOWN_TIME}) AS admitted,
+            coalesce({late("discharged", DAY)}, {UNKNOWN_TIME}) AS discharged, {zones("admitted", "discharged")}"""
+    elif table.name == "diagnoses":
+        codes = [f"coalesce({code}, '')" for code in table.sharing("code")]
+        filled = f"list_filter([{', '.join(codes)}], lambda code: code <> '')"
+        cells = codes[0] if len(codes) == 1 else f"unnest(CASE WHEN len({filled}) > 0 THEN {filled} ELSE [''] END)"
+        columns = f"""coalesce(visit, '') AS visit, {cells} AS code, {_system(table.said)} AS "system\""""
+    elif table.name == "labs":
+        times = table.sharing("time")
+        latest = f"greatest({', '.join(late(time, DAY - 10**6) for time in times)})"
+        columns = f"""coalesce(item, '') AS item, coalesce({latest}, {NO_TIME}) AS "time", {zones(*times)},
+            {is_abnormal(table.abnormal)} AS abnormal"""
+    else:
+        born = "coalesce(born, try(make_timestamp(birth_year, 1, 1, 0, 0, 0)))"
+        columns = f"row, coalesce(sex, '') AS sex, coalesce(epoch_us({born}), {UNKNOWN_TIME}) AS born"
+    void = [f"translate(lower({one}), '-_', '  ') IN ({literals(VOID)})" for one in table.sharing("status")]
+    is_void = f"coalesce({' OR '.join(void) or 'false'}, false)::TINYINT"
+    # A line of totals has no visit, and must not become a patient.
+    patient = "CASE WHEN visit NOTNULL THEN patient END" if table.name == "visits" else "patient"
+    return f"SELECT coalesce({patient}, '') AS patient, {columns}, {is_void} AS void FROM source"
+
+
+def _system(said: Mapping) -> str:
+    meanings = "".join(
+        f'WHEN lower("system") = {literal(label.lower())} THEN {literal(meaning)} '
+        for label, meaning in said.get("systems", {}).items()
+    )
+    return f"""CASE {meanings} WHEN "system" NOTNULL THEN "system" ELSE {literal(said.get("code_system", ""))} END"""

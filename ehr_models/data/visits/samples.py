@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ehr_models.data.codes.outcomes import matching
 from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.protocol import Dataset
 from ehr_models.ragged import Ragged
@@ -14,7 +15,7 @@ from ehr_models.ragged import Ragged
 class Vocabulary:
     """What training patients' records hold, sorted. A code's or a lab item's number is its place here."""
 
-    codes: tuple[str, ...]  # ICD codes have no dot
+    codes: tuple[str, ...]  # ICD codes have no dot, and those of another system are SYSTEM:CODE
     labs: tuple[str, ...]
     system: str = "ICD-9"  # of the codes: that, "ICD-10" or "other"
 
@@ -33,9 +34,14 @@ class Histories:
     days: np.ndarray  # per visit: days from its admission to the last input admission (paper: the target admission)
     labs: Ragged  # per patient: the vocabulary's lab items whose latest result before the cut-off is abnormal
     targets: CodeTargets | ClassTargets
-    outcome: tuple[str, ...] = ()  # with classes: the second is a target code that starts with one of these
+    outcome: tuple[str, ...] = ()  # with classes: the prefixes that make a target code the second
     vocabulary: Vocabulary
     groups: Mapping[str, np.ndarray]
+
+    @property
+    def outcome_codes(self) -> np.ndarray:
+        """Which of the vocabulary's codes mean the outcome."""
+        return matching(self.outcome, self.vocabulary.codes, self.vocabulary.system)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,6 +9,7 @@ from studies.engine.evaluation.arms import Arm, ArmResult, caveats
 from studies.engine.evaluation.finalists import Finalist
 from studies.engine.session.session import Session
 from studies.engine.storage.folder import Folder
+from studies.engine.storage.migration import READING
 from studies.engine.storage.record import count_states
 from studies.engine.study import Baseline, Study
 from studies.engine.tuning.search import Search
@@ -40,6 +41,7 @@ def summarise(
         **study.facts,
         "data": study.data.source,
         "data_fingerprint": study.data.fingerprint,
+        "reading": READING,
         "synthetic": study.data.synthetic,
         "protocol": search.options.protocol,
         "objective": search.objective,

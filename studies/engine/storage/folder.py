@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from ehr_models.errors import InputError
 from studies.engine.storage.inventory import Inventory
-from studies.engine.storage.migration import results_without_inventory
+from studies.engine.storage.migration import READ_OTHERWISE, READING, doubt_about_labels, results_without_inventory
 
 FORMAT = 1
 ORIGIN = "origin.json"  # in a model's folder: the study and the run that it came from
@@ -77,6 +77,19 @@ class Folder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.inventory.write(self.summary, as_json(summary))
+
+    def doubt_about_labels(self) -> str:
+        with suppress(OSError, ValueError):
+            return doubt_about_labels(json.loads(self.summary.read_text()))
+        return ""
+
+    def check_data(self, same: bool) -> None:
+        """Say so if the reason that the data is not the study's own may be ours."""
+        if not same and "reading" not in self.read_manifest():
+            raise InputError(
+                f"The data does not read as it did for the study {self.name!r}. {READ_OTHERWISE} "
+                "Check the data's flags, or start another study with --name."
+            )
 
     def check(self) -> None:
         """Refuse a folder that is neither a study's, nor free of the names that a study writes."""
@@ -177,8 +190,9 @@ class Folder:
         identity = json.loads(json.dumps(identity))
         if not self.manifest.exists():
             self.check()
-            return {"format": FORMAT, "id": uuid.uuid4().hex, "identity": identity}
+            return {"format": FORMAT, "reading": READING, "id": uuid.uuid4().hex, "identity": identity}
         manifest = self.read_manifest()
+        self.check_data(manifest["identity"].get("data_fingerprint") == identity.get("data_fingerprint"))
         if changes := list(_differences(manifest["identity"], identity)):
             raise InputError(
                 f"The study {self.name!r} was started differently: {'; '.join(changes)}. "

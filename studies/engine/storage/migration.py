@@ -3,10 +3,15 @@
 import csv
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+READING = 2  # the version of the rules by which data is read. What was stored up to 0.3.0 names none.
+READ_OTHERWISE = (
+    "It was begun before release 0.4.0, which mended how data is read, so the same files may now give other labels, "
+    "features or splits. Its results still open, but cannot be added to. See the changelog."
+)
 RESULTS = ("summary.json", "report.html", "verdict.md", "exports/table.md")
 MODEL_FILES = (
     *("MLmodel", "conda.yaml", "python_env.yaml", "requirements.txt", "pyfunc_model.py", "origin.json"),
@@ -42,6 +47,24 @@ def results_without_inventory(study: Path) -> Iterator[Path]:
     for figure in (path for path in exports if path.suffix == ".pdf"):
         if any(map(figure.read_bytes().__contains__, sizes)):
             yield figure
+
+
+def doubt_about_labels(stored: Mapping[str, Any]) -> str:
+    """What must be said of a summary, or of a model's facts, that an earlier release made from visits."""
+    sources = " ".join([*stored.get("cohorts", ()), *[stored.get("data", "")] * (stored.get("model") == "MPLite")])
+    if "reading" in stored:
+        return ""
+    if "MIMIC-IV" in sources or stored.get("cohort", {}).get("unmapped_icd10_rows"):
+        return (
+            "WRONG LABELS: this was made before release 0.4.0, which mapped some ICD-10 codes to the wrong ICD-9 codes "
+            "and dropped others. Run the study again under a new --name before you rely on it."
+        )
+    if "plain tables" in sources or "MEDS" in sources:
+        return (
+            "This was made before release 0.4.0, and its labels are wrong if its data mixed ICD-9 with ICD-10, or had "
+            "another fault that the changelog lists. The study's command resumes it only if the data reads as it did."
+        )
+    return ""
 
 
 def with_label(run: dict[str, Any]) -> dict[str, Any]:

@@ -235,7 +235,8 @@ class Mirror:
             if self.files_sent.get(path) == changed:
                 continue
             if path == self.folder.verdict:
-                self._log("study", tags={"mlflow.note.content": path.read_text()})
+                note = "\n\n".join(filter(None, (self.folder.doubt_about_labels(), path.read_text())))
+                self._log("study", tags={"mlflow.note.content": note})
             else:
                 within = path.parent.relative_to(self.folder.path)
                 self.client.upload(self.remote["study"], path, within.as_posix() if within.parts else None)

@@ -13,6 +13,7 @@ from studies.engine.report.page import write_page
 from studies.engine.report.tables import as_markdown, cell_text, markdown_text
 from studies.engine.report.words import counted, listed, number
 from studies.engine.session.session import Session
+from studies.engine.storage.migration import READING
 from studies.mplite.table.cells import ARM_NAMES, HISTORY, Cell, Row
 from studies.mplite.table.published import published
 
@@ -57,6 +58,7 @@ def write(session: Session, results: list[ArmResult[Cell]], facts: Summary) -> d
     summary = {
         "name": session.folder.name,
         **facts,
+        "reading": READING,
         "synthetic": any(one.arm.study.data.synthetic for one in results),
         "notes": list(dict.fromkeys(_notes(results, len(session.test_looks)))),
         "cohorts": {one.arm.source: dict(one.arm.study.data.counts) for one in results},

@@ -4,18 +4,18 @@ import duckdb
 
 from tests.ehr_models.data.mimic_files import write_csv
 
-PATIENTS = [f"P-{letter}" for letter in "abcdef"]
-SPLIT = list(zip(PATIENTS, ["train"] * 4 + ["valid", "test"], strict=True))
+PATIENTS = [f"P-{letter}" for letter in "abcdefgh"]
+SPLIT = list(zip(PATIENTS, ["train"] * 6 + ["valid", "test"], strict=True))
 
 
 def tables(folder, codes=("428.0", "V45.81"), labs=True, system=("", "")):
-    """Six patients, whose two visits are numbered 1 and 2. The first three have `codes[0]`, the rest `codes[1]`."""
+    """Eight patients, whose two visits are numbered 1 and 2. The first five have `codes[0]`, the rest `codes[1]`."""
     stays = [(1, "2020-01-14 08:00", "2020-01-20 12:30"), (2, "2020-03-15 09:00", "2020-03-18 17:00")]
     visits = [(patient, *stay) for patient in PATIENTS for stay in stays]
     write_csv(folder / "visits.csv", ["patient", "visit", "admitted", "discharged"], visits)
-    coded = [(p, visit, codes[n // 3], system[n // 3]) for n, p in enumerate(PATIENTS) for visit in (1, 2)]
+    coded = [(p, visit, codes[n // 5], system[n // 5]) for n, p in enumerate(PATIENTS) for visit in (1, 2)]
     write_csv(folder / "diagnoses.csv", ["patient", "visit", "code", "system"], coded)
-    write_csv(folder / "patients.csv", ["patient", "sex", "born"], [(p, "F", "1950-06-01") for p in PATIENTS[:5]])
+    write_csv(folder / "patients.csv", ["patient", "sex", "born"], [(p, "F", "1950-06-01") for p in PATIENTS[:7]])
     results = [("NA", "2020-01-15 10:00", "H"), ("Urea", "2020-01-15 10:00", "N"), ("late", "2020-03-16 10:00", "L")]
     if labs:
         write_csv(
@@ -36,7 +36,9 @@ def _views(download):
         recent = "year(admittime::TIMESTAMP) - anchor_year::INT + anchor_year_group[:4]::INT >= 2013"
     else:
         born, code, version, recent = "dob", "icd9_code", "'9'", "true"
+    reported = "storetime" if "storetime" in database.sql("FROM labevents").columns else "charttime"
     database.execute(f"""
+        CREATE VIEW results AS SELECT subject_id, itemid, charttime, {reported} AS result_time, flag FROM labevents;
         CREATE VIEW people AS SELECT subject_id, gender, {born} AS dob FROM patients;
         CREATE VIEW stays AS SELECT subject_id, hadm_id, admittime, dischtime
             FROM admissions JOIN patients USING (subject_id) WHERE {recent};
@@ -51,7 +53,7 @@ def as_plain_tables(download, folder):
         "patients": "FROM people",
         "visits": "FROM stays",
         "diagnoses": "SELECT hadm_id, code, version FROM coded",
-        "labs": "SELECT subject_id, itemid, charttime, flag FROM labevents",
+        "labs": "FROM results",
     }
     with _views(download) as database:
         for name, query in queries.items():
@@ -73,7 +75,8 @@ def as_meds(download, folder, *, newer=True, drop=(), splits=None):
             UNION ALL SELECT subject_id, dischtime, 'PROCEDURE//ICD//9//3961', hadm_id, NULL FROM stays
             UNION ALL SELECT subject_id, dischtime, 'DIAGNOSIS//ICD//' || version || '{edition}//' || code,
                 hadm_id, NULL FROM coded WHERE code NOTNULL
-            UNION ALL SELECT subject_id, charttime, 'LAB//{result}' || itemid || '//mg/dL', NULL, flag FROM labevents
+            UNION ALL SELECT subject_id, greatest(charttime, result_time), 'LAB//{result}' || itemid || '//mg/dL',
+                NULL, flag FROM results
             UNION ALL SELECT subject_id, charttime, 'LAB//SPECIMEN_COLLECTED//' || itemid, NULL, NULL FROM labevents
             ) t(s, t, code, h, flag)""")
         columns = f"* EXCLUDE ({', '.join(drop)})" if drop else "*"

@@ -9,11 +9,10 @@ import duckdb
 import numpy as np
 import pytest
 
-from ehr_models.data.files.mimic import find_download
 from ehr_models.data.next_visit import STRATIFY_BELOW, Source, load_next_visit, next_visit_data
 from ehr_models.data.synthetic import write_mimic
 from ehr_models.data.visits.histories import fingerprint_of
-from ehr_models.data.visits.mimic_timelines import read_timelines
+from ehr_models.data.visits.sources import read_source
 from ehr_models.errors import InputError
 from tests.ehr_models.data.mimic_files import Patient, ordinary, write_csv, write_download
 
@@ -40,8 +39,8 @@ def labs_of(split):
 @pytest.mark.parametrize(
     ("protocol", "labs", "days", "pooled_codes"),
     [
-        ("sound", ["1", "3", "6"], [50, 0], ["042", "25000", "V4581"]),
-        ("paper", ["1", "3", "6", "7"], [100, 50], ["4280"]),
+        ("sound", ["50011", "50013", "50016"], [50, 0], ["042", "25000", "V4581"]),
+        ("paper", ["50011", "50013", "50016", "50017"], [100, 50], ["4280"]),
     ],
 )
 def test_a_patient_worked_by_hand(tmp_path, protocol, labs, days, pooled_codes):
@@ -54,7 +53,9 @@ def test_a_patient_worked_by_hand(tmp_path, protocol, labs, days, pooled_codes):
         *[(52, 6, "abnormal"), (52, 6, "")],  # a tie
         *[(55, 7, "abnormal"), (100, 8, "abnormal")],  # exactly at each cut-off
     ]
-    data = load(tmp_path, {1: Patient(visits, results)}, protocol=protocol)
+    data = load(
+        tmp_path, {1: Patient(visits, [(day, 50010 + item, flag) for day, item, flag in results])}, protocol=protocol
+    )
     train, codes = data.train, data.pool.vocabulary.codes
     assert codes == ("042", "25000", "4019", "4280", "V4581")
     assert train.visits.tolist() == [[0, 1], [2], [3]]
@@ -81,7 +82,7 @@ def test_a_patient_worked_by_hand(tmp_path, protocol, labs, days, pooled_codes):
 )
 def test_labs_at_or_after_the_cutoff_change_nothing(tmp_path, protocol, visits, cutoff):
     def fingerprint(*days):
-        labs = [(-9, 50001, "abnormal"), *(row for day in days for row in [(day, 50001, ""), (day, 7, "abnormal")])]
+        labs = [(-9, 50001, "abnormal"), *(row for day in days for row in [(day, 50001, ""), (day, 50007, "abnormal")])]
         patient = Patient([(*visit, ["4019"]) for visit in visits], labs)
         changes = dict.fromkeys([1, 4, 5] if len(visits) > 1 else [6], patient)
         return load(tmp_path, changes, protocol=protocol).fingerprint
@@ -91,7 +92,7 @@ def test_labs_at_or_after_the_cutoff_change_nothing(tmp_path, protocol, visits, 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_held_out_patients_reach_neither_vocabulary_nor_pool(tmp_path, protocol):
-    labs = [(-1, 7, "abnormal")]
+    labs = [(-1, 50007, "abnormal")]
     strange = Patient([(0, 5, ["V08", "4019"]), (9, 12, ["042", "V08"])], labs)
     plain = load(tmp_path, {}, protocol=protocol)
     changed = load(
@@ -105,7 +106,7 @@ def test_held_out_patients_reach_neither_vocabulary_nor_pool(tmp_path, protocol)
 
 
 def test_each_cohort_rule_is_counted(tmp_path):
-    labs = [(1, 7, "abnormal")]
+    labs = [(1, 50007, "abnormal")]
     others = {
         6: Patient([(0, 5, ["4019"]), (9, 12, [])], labs),
         7: Patient([(0, 5, ["4019"])]),
@@ -126,7 +127,7 @@ def test_each_cohort_rule_is_counted(tmp_path):
         "pretraining_patients": 4,
     }
     assert {name: data.counts[name] for name in expected} == expected
-    assert (labs_of(data.pool)[-1], data.pool.codes.tolist()[-1]) == (["7"], [0])
+    assert (labs_of(data.pool)[-1], data.pool.codes.tolist()[-1]) == (["50007"], [0])
 
 
 def test_mimic_iv_maps_icd10_and_drops_early_admissions(tmp_path):
@@ -137,7 +138,7 @@ def test_mimic_iv_maps_icd10_and_drops_early_admissions(tmp_path):
         6: Patient(ordinary().visits, years="2008 - 2010"),
     }
     data = load(tmp_path, changes, "heart_failure", version=4)
-    assert data.pool.vocabulary.codes == ("2752", "4019", "4280", "4289", "E8342")
+    assert data.pool.vocabulary.codes == ("2752", "4019", "4280", "4289", "E8342", "ICD-10:U071")
     assert data.train.targets.labels.tolist() == [1, 0, 1]
     assert data.train.targets.classes == ("no heart failure", "heart failure")
     assert [data.counts[name] for name in ("unmapped_icd10_rows", "admissions_since_2013")] == [2, 10]
@@ -190,7 +191,7 @@ def test_labels_shape_only_a_small_cohorts_split(tmp_path, size):
 
 
 def test_a_large_cohort_is_sampled_by_the_seed_or_by_a_split_file(tmp_path):
-    timelines = read_timelines(find_download(write_download(tmp_path, {s: ordinary() for s in range(1, 51)})), "sound")
+    timelines = read_source(write_download(tmp_path, {s: ordinary() for s in range(1, 51)}), "sound")[0]
 
     def sample(**options):
         data = next_visit_data(timelines, Source("", (8, 1, 1), 20), outcome=None, protocol="sound", **options)
@@ -254,7 +255,7 @@ def test_the_real_demos_have_their_published_counts(real_data, version, task):
     data = load_next_visit(real_data / DEMOS[version], task=task)
     assert {name: data.counts[name] for name in expected} == expected
     assert sum(len(split.targets) for split in (data.train, data.valid, data.test)) == expected["returning_patients"]
-    assert "smoke test" in data.notes[0]
+    assert "smoke test" in data.notes[-1]
     assert not data.synthetic
 
 

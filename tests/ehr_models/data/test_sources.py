@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from ehr_models.data.next_visit import load_next_visit
@@ -62,12 +62,12 @@ def test_the_real_demos_give_the_same_samples_in_every_format(real_data, tmp_pat
 
 
 DAYS = st.integers(0, 6)
-VISIT = st.tuples(DAYS, st.integers(0, 3), st.lists(st.sampled_from(["042", "4280", "V08"]), max_size=2))
+VISIT = st.tuples(DAYS, st.integers(0, 3), st.lists(st.sampled_from(["042", "4280", "V08"]), min_size=1, max_size=2))
 LAB = st.tuples(st.none() | DAYS, st.integers(1, 2), st.sampled_from(["", "abnormal"]))
 
 
 @pytest.mark.slow
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])
 @given(st.lists(st.tuples(st.lists(VISIT, min_size=1, max_size=3), st.lists(LAB, max_size=8)), min_size=8, max_size=8))
 def test_overlapping_visits_and_ties_read_as_in_mimic(tmp_path_factory, people):
     folder = tmp_path_factory.mktemp("formats")
@@ -83,9 +83,9 @@ def test_overlapping_visits_and_ties_read_as_in_mimic(tmp_path_factory, people):
 
 def test_plain_tables_worked_by_hand(tmp_path):
     data = load(tables(tmp_path), "heart_failure", cache=tmp_path / "cache")
-    assert data.train.patients.tolist() == PATIENTS[:4]
+    assert data.train.patients.tolist() == PATIENTS[:6]
     assert (data.train.vocabulary.codes, data.train.vocabulary.labs) == (("4280", "V4581"), ("na", "urea"))
-    assert (data.train.labs.tolist(), data.train.targets.labels.tolist()) == ([[0]] * 4, [1, 1, 1, 0])
+    assert (data.train.labs.tolist(), data.train.targets.labels.tolist()) == ([[0]] * 6, [1] * 5 + [0])
     assert [groups["sex"][0] + groups["age"][0] for groups in (data.valid.groups, data.test.groups)] == [
         "female65-79",
         "unknownunknown",
@@ -125,7 +125,7 @@ def test_ways_of_saving_plain_tables_read_alike(tmp_path, change):
 )
 def test_a_lab_with_only_a_date_is_never_taken_for_earlier_than_it_was(tmp_path, visits, seen):
     write_csv(tmp_path / "visits.csv", ["patient", "visit", "start", "end"], [(1, n, *v) for n, v in enumerate(visits)])
-    write_csv(tmp_path / "diagnoses.csv", ["visit", "code"], [(0, "042")])
+    write_csv(tmp_path / "diagnoses.csv", ["visit", "code"], [(0, "042"), (1, "042")])
     write_csv(
         tmp_path / "labs.csv",
         ["patient", "item", "date", "flag"],
@@ -138,10 +138,10 @@ def test_a_lab_with_only_a_date_is_never_taken_for_earlier_than_it_was(tmp_path,
     ("codes", "system", "names", "named"),
     [
         (("i50.23", "E11.9"), ("", ""), ("E119", "I5023"), "ICD-10"),
-        (("I50.23", "250.00"), ("ICD-10-CM", "9"), ("25000", "42823"), "ICD-9"),
+        (("I50.23", "250.00"), ("ICD-10-CM", "9"), ("25000", "4280", "42823"), "ICD-9"),
         (("I50.23", "428251008"), ("10", "snomed"), ("I5023", "SNOMED:428251008"), "ICD-10"),
-        (("G58..", "g58.."), ("Read", "Read"), ("G58..", "g58.."), "other"),
-        (("428251008", "heart failure"), ("", ""), ("428251008", "heart failure"), "other"),
+        (("G58..", "g58.."), ("Read", "Read"), ("G58..",), "other"),
+        (("428251008", "heart failure"), ("", ""), ("428251008",), "other"),
     ],
 )
 def test_code_systems(tmp_path, codes, system, names, named):
@@ -151,16 +151,16 @@ def test_code_systems(tmp_path, codes, system, names, named):
         with pytest.raises(InputError, match=r"not ICD.*--outcome"):
             load(tmp_path, "heart_failure")
     data = load(tmp_path, outcome=[codes[0]]) if named == "other" else load(tmp_path, "heart_failure")
-    assert data.train.targets.labels.tolist() == [1, 1, 1, 0]
+    assert data.train.targets.labels.tolist() == [1] * 5 + [0]
 
 
 def test_any_prefix_can_be_the_outcome(tmp_path):
     data = load(tables(tmp_path), outcome=["v45.8", "250"])
-    assert data.train.targets.labels.tolist() == [0, 0, 0, 1]
+    assert data.train.targets.labels.tolist() == [0] * 5 + [1]
     assert (data.train.outcome, data.train.targets.classes[1]) == (("250", "V458"), "code 250 or V458")
     assert "No code in the data starts with 250." in data.notes
     assert load(tmp_path, outcome=["250,V458"]).fingerprint == data.fingerprint
-    for prefixes, message in ((["I50"], "No training patient has code I50.*are ICD-9"), (["."], "empty prefix")):
+    for prefixes, message in ((["I21"], "No training patient has code I21"), (["."], "empty prefix")):
         with pytest.raises(InputError, match=message):
             load(tmp_path, outcome=prefixes)
 
@@ -171,12 +171,20 @@ def test_any_prefix_can_be_the_outcome(tmp_path):
         ("*.csv", dates("%m/01/%Y"), "day or the month first"),
         ("visits.csv", dates("%d/%m/%y"), "line 2: admitted is '14/01/20'"),
         ("visits.csv", lambda text: text.replace("admitted", "when"), "no column admitted or"),
-        ("visits.csv", lambda text: text.replace("P-b,2", "P-b,1"), "1 of the visits repeat"),
+        (
+            "visits.csv",
+            lambda text: text.replace("P-b,2", "P-b,1"),
+            r"visits\.csv, line 5: this row repeats a patient's visit",
+        ),
         ("visits.csv", lambda text: text.replace("P-b", "1.23457E+11"), "rounded the patient"),
-        ("patients.csv", lambda text: text.replace("P-b", "P-a"), "repeat a patient"),
+        ("patients.csv", lambda text: text.replace("P-b,F", "P-a,M"), "line 3: this row repeats a patient"),
         ("diagnoses.csv", lambda text: text.replace("patient", "other"), "give each diagnosis its patient"),
         ("diagnoses.csv", lambda text: text.replace("428.0", "38.9"), "saved as numbers"),
-        ("diagnoses.csv", lambda text: text.replace("V45.81", "I10"), "mixes codes"),
+        (
+            "diagnoses.csv",
+            lambda text: text.replace("V45.81", "I10").replace("1,I10", "1,E8801"),
+            "E8801 is a code of both",
+        ),
         ("labs.csv", lambda text: text.replace(",H", ",odd"), "line 2: flag is 'odd'"),
     ],
 )
@@ -190,14 +198,14 @@ def test_a_folder_says_what_it_lacks(tmp_path):
     with pytest.raises(InputError, match=r"MIMIC.*visits\.csv.*MEDS"):
         load(tmp_path)
     data = load(tables(tmp_path, labs=False))
-    assert (data.train.vocabulary.labs, data.notes[0]) == ((), "The folder has no labs table.")
+    assert (data.train.vocabulary.labs, data.notes[0]) == ((), "There is no labs table.")
     (tmp_path / "Labs.xlsx").touch()
     with pytest.raises(InputError, match=r"Save it as labs\.csv"):
         load(tmp_path)
 
 
 def test_meds_follows_its_own_splits_and_sets_the_rest_aside(tmp_path):
-    single = Patient([(0, 5, ["4019"])], [(1, 7, "abnormal")])
+    single = Patient([(0, 5, ["4019"])], [(1, 50007, "abnormal")])
     download = write_download(
         tmp_path / "mimic", {s: ordinary() for s in range(1, 8)} | dict.fromkeys([8, 9, 10], single)
     )

@@ -60,7 +60,7 @@ def test_a_split_file(tmp_path, text):
         ("patient,split\n11,train\n99,test\n", "line 3: the data has no such patient"),
         ("patient,split\n11,train\n\n11,test\n", "line 4: this patient is on line 2 too"),
         ("patient,split\n11,train\n12,valid\n", "missing 1 of"),
-        ("patient,split\n11,dev\n", "line 2: the split is 'dev'"),
+        ("patient,split\n11,dev\n", "line 2: split is 'dev'"),
         ("patient,split\n11,train\n12,train\n13,test\n14,valid\n", "none of the cohort's patients in valid"),
         ("id,fold\n11,train\n", "columns patient"),
     ],

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ehr_models.data.codes.icd import icd9_codes
+from ehr_models.data.codes.icd import ICD9, billable
 from ehr_models.data.next_visit import load_next_visit
 from ehr_models.data.synthetic import DEMO, FULL_SIZE, demo_folder, write_mimic
 from ehr_models.errors import InputError
@@ -53,7 +53,7 @@ def test_the_demo_is_labelled_and_its_labs_know_what_codes_do_not(tmp_path):
     data = load_next_visit(folder, task="diagnosis")
     shuffled = load_next_visit(write_mimic(tmp_path / "shuffled", **DEMO, shuffle_labs=True), task="diagnosis")
     assert (data.synthetic, data.source, data.notes) == (True, "synthetic MIMIC-III", ())
-    assert set(data.pool.vocabulary.codes) <= set(icd9_codes())
+    assert set(data.pool.vocabulary.codes) <= set(billable(ICD9))
     codes_alone = ridge_score(data, with_labs=False)
     assert ridge_score(data, with_labs=True) > codes_alone + 0.03
     assert ridge_score(shuffled, with_labs=True) < codes_alone + 0.01

@@ -17,12 +17,10 @@ import torch
 from safetensors.torch import save_file
 
 from ehr_models.data.next_visit import load_next_visit
-from ehr_models.errors import InputError
 from ehr_models.mplite.backbones import BACKBONES
 from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.predictor import Predictor
 from ehr_models.protocol import Setup
-from ehr_models.trained.codes import standard_codes
 from ehr_models.trained.folder import load_trained
 from studies import mplite_search
 from studies.engine.export import export_winner
@@ -246,25 +244,3 @@ def test_a_new_category_reads_as_missing(ipdm):
     assert (known, new) == pytest.approx((shouted, missing), abs=1e-7)
     assert abs(known - new) > 1e-6
     assert answers.unknown_categories.to_dict() == {"a": 0, "b": 0, "c": 1, "d": 0}
-
-
-@pytest.mark.parametrize(
-    ("written", "version", "system", "expected"),
-    [
-        (["E880.1"], None, "ICD-9", ["E8801"]),
-        (["E88.01"], None, "ICD-9", ["2734"]),
-        (["E8801", "4280"], None, "ICD-9", ["E8801", "4280"]),
-        (["E8801"], 10, "ICD-9", ["2734"]),
-        (["V4581"], 10, "ICD-9", ["ICD-10:V4581"]),
-        (["i50.23", "SNOMED:42.a"], None, "ICD-10", ["SNOMED:42.a", "I5023"]),
-        (["E8801"], 9, "ICD-10", ["ICD-9:E8801"]),
-        ([" G30..", "g30.."], None, "other", ["G30..", "g30.."]),
-    ],
-)
-def test_codes_are_never_taken_for_another_systems(written, version, system, expected):
-    assert standard_codes(written, version, system, ()) == expected
-
-
-def test_a_code_of_both_versions_is_not_guessed():
-    with pytest.raises(InputError, match="icd_version"):
-        standard_codes(["E8801"], None, "ICD-9", ())

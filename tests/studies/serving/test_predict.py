@@ -81,14 +81,14 @@ def test_the_history_head_names_a_patients_own_unknown_codes(visits, tmp_path):
     assert rows.code.tolist() == answers.codes.sum()
     np.testing.assert_allclose(rows.probability, answers.probabilities.sum(), atol=1e-6)
 
-    histories = model._histories(pd.DataFrame(raw_rows(visits, patients)))[0]
+    histories = model.inputs(pd.DataFrame(raw_rows(visits, patients)))[0]
     (codes, chances), ((_, logits),) = model.predictor.ranked_codes(histories, 20), model.predictor._logits(histories)
     np.testing.assert_allclose(chances, np.take_along_axis(logits.sigmoid().numpy(), np.array(codes), 1), atol=1e-6)
 
 
 def test_icd10_tables_are_mapped_for_an_icd9_model(mplite, tmp_path):
     results = []
-    for name, codes in (("nine", ["42823", "4019"]), ("ten", ["I50.23", "I10"])):
+    for name, codes in (("nine", ["42823", "4280", "4019"]), ("ten", ["I50.23", "I10"])):
         (folder := tmp_path / name).mkdir()
         (folder / "visits.csv").write_text("patient,visit,admitted\na,1,2020-01-01\n")
         (folder / "diagnoses.csv").write_text("visit,code\n" + "".join(f"1,{code}\n" for code in codes))
