@@ -61,16 +61,16 @@ def find_header(lines: Sequence[str], expected: Iterable[str]) -> Header | None:
     >>> find_header(["Visits, 2024;", "", "Patient ID;Age;", "7;61;"], ["patient_id"])
     Header(written=('Patient ID', 'Age'), separator=';', lines_above=2, types=())
     """
-    wanted = set(map(column_key, expected))
+    wanted, filled = set(map(column_key, expected)), [above for above, line in enumerate(lines) if line.strip()]
+    usual = [separator for separator in SEPARATORS if 2 * sum(separator in line for line in lines) > len(filled)]
 
-    def likeness(start: tuple[int, str]) -> tuple[int, int]:
+    def likeness(start: tuple[int, str]) -> tuple[int, bool, int]:
         words = list(filter(LETTER.search, next(_rows(lines, *start), [])))
-        return sum(name in wanted for name in set(map(column_key, words))), len(words)
+        return sum(name in wanted for name in set(map(column_key, words))), start[1] in usual, len(words)
 
-    starts = list(product((above for above, line in enumerate(lines) if line.strip()), SEPARATORS))
-    if not starts:
+    if not filled:
         return None
-    above, separator = max(starts, key=likeness)
+    above, separator = max(product(filled, SEPARATORS), key=likeness)
     names, *rows = list(_rows(lines, above, separator)) or [[]]
     while names and not names[-1].strip():
         names.pop()

@@ -95,8 +95,11 @@ class Values:
             decimals = r"\d+" if column.kind == "number" and self.separator == ";" else r"(\d\d?|\d{4,})"
             with_point = f"CASE WHEN regexp_full_match({text}, '-?\\d+,{decimals}') THEN replace({text}, ',', '.') END"
             value = f"coalesce(try_cast({self.raw} AS DOUBLE), try_cast({with_point} AS DOUBLE))"
+        elif column.choices:  # most values are none, or the first choice as it stands
+            first = literal(column.choices[0])
+            value = f"CASE WHEN {self.raw}::VARCHAR = {first} THEN {first} ELSE rtrim(lower({text}), '.') END"
         else:
-            value = f"rtrim(lower({text}), '.')" if column.choices else text
+            value = text
         return f"CASE WHEN NOT {self._is_marked(column.missing)} THEN {value} END" if column.missing else value
 
     @property
@@ -165,8 +168,11 @@ class Values:
         apart = f"rtrim(regexp_replace({text}, '{DIGITS_ONLY}', '\\1 \\2 \\3 \\4:\\5:\\6'), ' :')"
         formats = literals(map("".join, product(NUMBERED_DAYS[column.day_first] + NAMED_DAYS, CLOCKS)))
         spelled = f"try_strptime(regexp_replace({apart}, '[-./, ]+', ' ', 'g'), [{formats}])"
+        # MIMIC's own form is tried first, in the quickest way.
+        usual = f"try_strptime({self.raw}::VARCHAR, '%Y-%m-%d %H:%M:%S')"
         return (
-            f"CASE WHEN {self._is_plain_date} THEN try_cast({self.raw}::VARCHAR AS TIMESTAMP)"
+            f"coalesce(CASE WHEN strlen({self.raw}::VARCHAR) = 19 THEN {usual} END,"
+            f" CASE WHEN {self._is_plain_date} THEN try_cast({self.raw}::VARCHAR AS TIMESTAMP)"
             f" WHEN {text} LIKE '____-__-__%' THEN coalesce({zoned}, {spelled})"
-            f" WHEN regexp_matches({text}, '^[^:]*\\d{{4}}') THEN {spelled} END"
+            f" WHEN regexp_matches({text}, '^[^:]*\\d{{4}}') THEN {spelled} END)"
         )

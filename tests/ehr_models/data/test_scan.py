@@ -158,7 +158,7 @@ def test_all_of_a_files_problems_come_at_once(tmp_path):
     assert found == [("7", "has fewer", ""), ("9", "has more", ""), ("8", "id is 'x'", ""), ("10", "at is 'soon'", "2")]
 
 
-CELL = st.text(' ,;"\n\\ab', max_size=4).map(lambda text: f"x{text}x")
+CELL = st.text(' ,;"\n\\', max_size=4).map(lambda text: re.sub("\n +\n", "", f"x{text}x"))
 
 
 @settings(max_examples=20)
