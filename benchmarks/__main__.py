@@ -5,7 +5,7 @@ python -m benchmarks icu_stays.csv --out DIR [--seed N]
 
 import argparse
 
-from benchmarks import commands, ipdm_grids, preparing, results, search_efficiency, yardstick
+from benchmarks import commands, ipdm_grids, preparing, results, search_efficiency, tables, yardstick
 
 
 def main() -> None:
@@ -19,6 +19,7 @@ def main() -> None:
     ipdm_grids.main([flags.icu_stays])
     commands.main(seed)
     preparing.main(seed)
+    tables.main(seed)
     results.main(seed)
     search_efficiency.main([*seed, "--out", flags.out])
 

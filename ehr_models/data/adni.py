@@ -1,6 +1,7 @@
 """The `ad_diagnosis` and `ad_progression` tasks, from ADNIMERGE.csv."""
 
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -9,7 +10,7 @@ import pandas as pd
 
 from ehr_models.data.files.headers import column_key
 from ehr_models.data.splits import TEST, TRAIN
-from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.columns import Marks, TextTable
 from ehr_models.data.tabular.reading import read_table
 from ehr_models.data.tabular.records import Records
 from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples, groups_of
@@ -37,6 +38,8 @@ def load_adni(
     *,
     task: Literal["ad_diagnosis", "ad_progression"],
     features: str = "all",
+    keep: Sequence[str] = (),
+    decimal: Literal[".", ","] | None = None,
     protocol: Literal["sound", "paper"] = "sound",
     split_seed: int = 0,
     split_file: Path | None = None,
@@ -45,9 +48,9 @@ def load_adni(
     paper, by_row = protocol == "paper", protocol == "paper" and task == "ad_diagnosis"
     if by_row and split_file:
         raise InputError("A split file assigns patients, and the paper's ad_diagnosis splits rows. Use one of the two.")
-    table = read_table(find_adni(path), having="RID")
+    table = read_table(find_adni(path), having="RID").marked(Marks(decimal=decimal))
     visits = _visits(table)
-    descriptions, notes = _feature_set(features, table)
+    descriptions, notes = _feature_set(features, table, _withheld(keep) if task == "ad_diagnosis" and not paper else ())
     counts = {"patients": visits.rid.nunique(), "visits": len(visits)}
 
     visits = visits.drop_duplicates(["rid", "code"])
@@ -62,8 +65,11 @@ def load_adni(
     classes: tuple[str, ...]
     if task == "ad_diagnosis":
         classes, labels = ("normal", "impaired", "dementia"), visits.state
-        if criteria := [name for name in descriptions if column_key(name) in DIAGNOSTIC_CRITERIA]:
-            notes.append(f"These features share tests with ADNI's criteria for the diagnosis: {', '.join(criteria)}.")
+        if criteria := [name for name in descriptions if column_key(name).removesuffix("_bl") in DIAGNOSTIC_CRITERIA]:
+            notes.append(
+                f"These features share tests with ADNI's criteria for the diagnosis, and so flatter every score: "
+                f"{', '.join(criteria)}."
+            )
     else:
         baselines = _impaired_at_baseline(visits)
         classes, labels = ("keep", "worse"), baselines.rid.map(_worsened(visits, paper)).dropna()
@@ -174,14 +180,28 @@ def _age_at_visit(table: TextTable) -> pd.Series | None:
     return adni_column(table, "AGE") + (table.numbers("Years_bl").fillna(0) if table.has("Years_bl") else 0)
 
 
-def _feature_set(features: str, table: TextTable) -> tuple[dict[str, str], list[str]]:
-    """The set's columns with their descriptions, and what to say of the choice."""
+def _withheld(keep: Sequence[str]) -> list[str]:
+    if stray := [name for name in keep if column_key(name) not in DIAGNOSTIC_CRITERIA]:
+        raise InputError(
+            f"For ADNI, --keep takes the scores that define the diagnosis: {', '.join(DIAGNOSTIC_CRITERIA)}. "
+            f"For {stray[0]!r}, give --features a set of your own."
+        )
+    return [key for key in DIAGNOSTIC_CRITERIA if key not in map(column_key, keep)]
+
+
+def _feature_set(features: str, table: TextTable, withheld: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The set's columns with their descriptions, and what to say of the choice. A packaged set loses `withheld`."""
     packaged = chosen = tomllib.loads(FEATURE_SETS.read_text("utf-8"))
     name, notes = features.lower(), []
     if name not in packaged["sets"]:
         chosen = _read_own_sets(Path(features), list(packaged["sets"]))
         name = next(iter(chosen["sets"]))
         notes.append(f"The features are {name!r}, the first set in {Path(features).name}.")
+    elif defining := [column for column in chosen["sets"][name] if column_key(column) in withheld]:
+        chosen["sets"][name] = [column for column in chosen["sets"][name] if column not in defining]
+        notes.append(
+            f"These scores define the diagnosis, and are left out unless --keep names them: {', '.join(defining)}."
+        )
     if leaking := [column for column in chosen["sets"][name] if column_key(column) in NEVER_FEATURES]:
         raise InputError(f"{leaking[0]} gives away the label or the subject. Take it out of {features}.")
     standard = set(map(column_key, packaged["descriptions"]))

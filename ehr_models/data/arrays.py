@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ehr_models.data.copies import copy_notes, units_of
 from ehr_models.data.splits import SPLITS, by_rarity, read_split_file, split_patients
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, NumberTargets
@@ -52,9 +53,9 @@ def split_arrays(
     classes = tuple(map(str, names.tolist()))
     targets = NumberTargets(numbers) if regression else ClassTargets(numbers, classes)
     strata = None if regression else by_rarity(numbers)
-    splits = (
-        read_split_file(split_file, patients) if split_file else split_patients(patients, shares, split_seed, strata)
-    )
+    units = units_of(inputs, numbers, patients)
+    splits = read_split_file(split_file, patients) if split_file else split_patients(units, shares, split_seed, strata)
+    notes = [f"The positive class is {classes[1]!r}."] if len(classes) == 2 else []
 
     parts = {}
     for split, name in enumerate(SPLITS):
@@ -77,5 +78,5 @@ def split_arrays(
         counts={"patients": len(np.unique(patients)), "samples": len(inputs)}
         | {f"{name}_samples": len(part.targets) for name, part in parts.items()},
         synthetic=synthetic,
-        notes=(f"The positive class is {classes[1]!r}.",) if len(classes) == 2 else (),
+        notes=(*notes, *copy_notes(units, patients, splits)),
     )

@@ -1,23 +1,35 @@
 """The `table` task: any CSV or Parquet file with a column to predict."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from ehr_models.data.files.headers import column_key, fold
-from ehr_models.data.tabular.columns import TextTable
-from ehr_models.data.tabular.identifiers import may_be_repeated_subjects, names_people, why_identifying, words
+from ehr_models.data.copies import copy_notes, row_digests, units_of
+from ehr_models.data.files.headers import column_key
+from ehr_models.data.splits import SPLITS, TRAIN
+from ehr_models.data.tabular import roles
+from ehr_models.data.tabular.columns import Marks, TextTable
+from ehr_models.data.tabular.identifiers import (
+    codes_categories,
+    may_be_repeated_subjects,
+    names_people,
+    why_identifying,
+    words,
+)
+from ehr_models.data.tabular.mirrors import mirrors
 from ehr_models.data.tabular.reading import read_table
 from ehr_models.data.tabular.records import Records
-from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples, groups_of
-from ehr_models.errors import InputError
+from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples
+from ehr_models.data.tabular.sentinels import suspected_marks
+from ehr_models.errors import InputError, Problems
 from ehr_models.metrics import ClassTargets, NumberTargets
 from ehr_models.protocol import Dataset
 
-MAX_CLASSES = 20
-MIN_CLASS_SUBJECTS = 3  # one for each split
+MOST_LISTED = 60  # columns, in one note
 
 
 def load_table(
@@ -27,115 +39,157 @@ def load_table(
     subject: str | None = None,
     positive: str | None = None,
     leave_out: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    missing: Sequence[str] = (),
+    decimal: Literal[".", ","] | None = None,
     descriptions: Path | None = None,
     split_seed: int = 0,
     split_file: Path | None = None,
     regression: bool = False,
 ) -> Dataset[Records]:
     """Predict `label` from the other columns, less `subject`, `leave_out` and any that identify rows or people."""
-    read = read_table(path, having=label)
-    label, subject = read.find(label), subject and read.find(subject)
-    if label == subject:
-        raise InputError(f"--label and --subject both name {label!r}. Give --subject the column that names people.")
-    table = read.rows((read.numbers if regression else read.text)(label).dropna().index)
-    left_out = {table.find(name) for name in leave_out}
+    plain, marks = read_table(path, having=label), Marks(missing, decimal)
+    _check_flags(plain, label, subject, leave_out, keep, marks)
+    label, subject = plain.find(label), subject and plain.find(subject)
+    left_out, kept = set(map(plain.find, leave_out)), set(map(plain.find, keep))
+    table = plain.marked(marks)
+    table = table.rows(roles.labelled_rows(table, label, regression=regression, as_it_stands=label in kept))
 
-    patients = _subjects(table, subject)
-    targets, class_notes = (
-        (_amounts(table, label, positive), []) if regression else _classes(table, label, positive, patients)
-    )
+    problems, notes = Problems(), list[str]()
+    targets: ClassTargets | NumberTargets | None = None
+    patients = roles.subjects(table, None)
+    with problems.noted():  # a subject may well have the number that marks a missing measurement
+        patients = roles.subjects(table.marked(Marks()), subject)
+    with problems.noted():
+        if label not in kept:
+            problems.add(*_sentinel_problems(table, label))
+        if regression:
+            targets = roles.number_targets(table, label, positive)
+        else:
+            targets, notes = roles.class_targets(table, label, positive, patients)
+    n_patients = len(pd.unique(patients))
     others = [name for name in table.cells if name not in (label, subject) and column_key(name) != SYNTHETIC_COLUMN]
-    n_patients = len(set(patients))
-    candidates = [name for name in others if name not in left_out]
-    unfit = {name: why for name in candidates if (why := why_identifying(table, name, n_patients))}
+    typed, unfit, traits = {}, {}, [label, *roles.group_columns(table)]
+    for name in (name for name in others if name not in left_out):
+        with problems.noted():
+            if codes_categories(table, name, n_patients, traits):
+                typed[name] = table.categories(name)
+            elif name in kept:
+                typed[name] = table.numbers(name) if table.is_numeric(name, wholly=True) else table.categories(name)
+            elif why := why_identifying(table, name, n_patients):
+                unfit[name] = why
+            else:
+                typed[name] = table.typed(name)
+                problems.add(*_sentinel_problems(table, name))
     # Leaving a patient's number out of the features does not keep that patient out of the test split.
-    suspects = [name for name in others if name in unfit or names_people(name)]
-    subject_notes = _check_subjects(table, subject, patients, suspects)
-    columns = pd.DataFrame({name: table.typed(name) for name in candidates if name not in unfit}, table.cells.index)
-    described, description_notes = _descriptions(descriptions, table) if descriptions else ({}, [])
+    suspects = [name for name in others if name in unfit or (names_people(name) and name not in kept)]
+    with problems.noted():
+        notes += _check_subjects(table, subject, patients, suspects)
+    described, description_notes = dict[str, str](), list[str]()
+    with problems.noted():
+        described, description_notes = _descriptions(descriptions, table) if descriptions else ({}, [])
+    if targets is None or (problems and not typed):
+        raise problems.error()
 
+    groups, group_notes = roles.groups(table, left_out)
     samples = Samples(
-        columns=columns,
-        descriptions={name: described.get(name, words(name)) for name in columns},
+        columns=pd.DataFrame(typed, table.cells.index),
+        descriptions={name: described.get(name, words(name)) for name in typed},
         patients=patients,
         targets=targets,
-        groups=groups_of(sex=_sex(table), age=_age(table)),
+        groups=groups,
     )
-    n_read = read.categories(subject).nunique() if subject else len(read.cells)
-    return samples.dataset(
-        samples.split(patients, split_seed, split_file),
-        source="table",
-        synthetic=table.has(SYNTHETIC_COLUMN),
-        counts={
-            "patients": n_read,
-            "rows": len(read.cells),
-            "patients_with_label": n_patients,
-            "rows_with_label": len(patients),
-        },
-        notes=[
-            *class_notes,
-            *subject_notes,
-            *(f"Column {name!r} is left out: it holds {why}." for name, why in unfit.items()),
-            *description_notes,
-        ],
+    counts = {
+        "patients": plain.categories(subject).nunique() if subject else len(plain.cells),
+        "rows": len(plain.cells),
+        "patients_with_label": n_patients,
+        "rows_with_label": len(patients),
+    }
+    notes += [*(f"Column {name!r} is left out: it holds {why}." for name, why in unfit.items()), *description_notes]
+    with problems.noted():
+        units = units_of(_as_numbers(samples.columns), targets.values, patients) if typed else patients
+        splits = samples.split(patients if split_file else units, split_seed, split_file)
+        notes += copy_notes(units, patients, splits)
+        data = samples.dataset(
+            splits, source="table", synthetic=table.has(SYNTHETIC_COLUMN), counts=counts, notes=notes
+        )
+        mirroring = mirrors(data.train, units[splits == TRAIN])
+        problems.add(*(_mirror_problem(name, label) for name in mirroring if name not in kept))
+    if problems:
+        raise problems.error()
+    uses = _use_notes(data, label, subject, [name for name in others if name in left_out], marks, mirroring)
+    return replace(data, notes=(*data.notes, *uses, *group_notes))
+
+
+def digests_by_split(data: Dataset[Records]) -> dict[str, np.ndarray]:
+    """By these a study's rows are known again in another file."""
+    return {name: row_digests(getattr(data, name).values) for name in SPLITS}
+
+
+def _check_flags(
+    table: TextTable, label: str, subject: str | None, leave_out: Sequence[str], keep: Sequence[str], marks: Marks
+) -> None:
+    problems = Problems()
+    for name in (label, *([subject] if subject else []), *leave_out, *keep, *marks.columns):
+        with problems.noted():
+            table.find(name)
+    if subject and column_key(label) == column_key(subject):
+        problems.add(f"--label and --subject both name {label!r}. Give --subject the column that names people.")
+    if both := [name for name in keep if column_key(name) in map(column_key, leave_out)]:
+        problems.add(f"--keep and --leave-out both name {_listed(both)}. Choose one.")
+    if marks.decimal and table.decimal_in_use not in (None, marks.decimal):
+        problems.add(
+            f"The numbers of {table.file} have the decimal mark {table.decimal_in_use!r}. Leave --decimal out."
+        )
+    if problems:
+        raise problems.error()
+
+
+def _sentinel_problems(table: TextTable, name: str) -> list[str]:
+    if not table.is_numeric(name, wholly=True) or not (suspects := suspected_marks(table.numbers(name).to_numpy())):
+        return []
+    found = " and ".join(f"{value:.15g} in {count:,} cell(s)" for value, count in suspects.items())
+    flags = " ".join(repr(f"{name}={value:.15g}") for value in suspects)
+    return [
+        f"Column {name!r} has {found}, unlike its other values. If that means missing, pass --missing {flags}. "
+        f"If it is a true value, pass --keep {name!r}."
+    ]
+
+
+def _mirror_problem(name: str, label: str) -> str:
+    return (
+        f"Column {name!r} all but determines {label!r} in the training rows, by its values or by where it is empty. If "
+        f"it is known only with the outcome, pass --leave-out {name!r}. If it is known before, pass --keep {name!r}."
     )
 
 
-def _subjects(table: TextTable, subject: str | None) -> np.ndarray:
-    if not subject:
-        return np.arange(1, len(table.cells) + 1)
-    names = table.categories(subject)
-    if names.hasnans:
-        raise InputError(
-            f"{table.at(names.isna().idxmax())}: {subject!r} is empty ({names.isna().sum()} such in all), "
-            "so the row cannot be kept with its subject's others. Fill it in or remove the row."
-        )
-    # A spreadsheet turns 007 into 7, and both can meet in one file.
-    if names.str.fullmatch("[0-9]{1,18}").all():
-        return names.astype(np.int64).to_numpy()
-    return names.str.replace(r"^0+(\d+)$", r"\1", regex=True).to_numpy(str)
+def _as_numbers(columns: pd.DataFrame) -> np.ndarray:
+    def numbered(column: pd.Series) -> np.ndarray:
+        return column.to_numpy() if column.dtype == float else np.where(column.isna(), np.nan, column.factorize()[0])
+
+    return np.column_stack([numbered(column) for _, column in columns.items()])
 
 
-def _amounts(table: TextTable, label: str, positive: str | None) -> NumberTargets:
-    if positive is not None:
-        raise InputError("The model predicts a number, which has no positive class. Leave positive out.")
-    if (amounts := table.numbers(label)).nunique() < 2:
-        raise InputError(f"Column {label!r} of {table.file} never varies, so there is nothing to learn.")
-    return NumberTargets(amounts.to_numpy(float))
+def _use_notes(
+    data: Dataset[Records], label: str, subject: str | None, left_out: list[str], marks: Marks, mirroring: list[str]
+) -> list[str]:
+    lists = {
+        "The label is": [label],
+        "The subject is": [subject] if subject else [],
+        "The features read as numbers are": [one.name for one in data.train.features if one.categories is None],
+        "The features read as categories are": [one.name for one in data.train.features if one.categories is not None],
+        "Left out on request:": left_out,
+        "Read as missing on request:": marks.missing,
+    }
+    notes = [" ".join(f"{start} {_listed(names)}." for start, names in lists.items() if names)]
+    if mirroring:
+        notes.append(f"Kept on request, though each all but determines the label: {_listed(mirroring)}.")
+    return notes
 
 
-def _classes(
-    table: TextTable, label: str, positive: str | None, patients: np.ndarray
-) -> tuple[ClassTargets, list[str]]:
-    answers = table.categories(label)
-    sizes = answers.value_counts()
-    if not 2 <= len(sizes) <= MAX_CLASSES:
-        raise InputError(
-            f"Column {label!r} of {table.file} has {len(sizes)} different values, and a label needs 2 to "
-            f"{MAX_CLASSES}. Give --label a column of classes."
-        )
-    for name, n_subjects in pd.Series(patients, answers.index).groupby(answers).nunique().items():
-        if n_subjects < MIN_CLASS_SUBJECTS:
-            raise InputError(
-                f"{table.at(answers.eq(name).idxmax())}: {label!r} is {name!r} for only {n_subjects} subject(s), too "
-                "few for three splits. Correct it, merge it with another class, or empty it to skip the row."
-            )
-    classes, notes = sorted(sizes.index), []
-    if len(classes) == 2:
-        chosen = min(reversed(classes), key=sizes.get) if positive is None else _class_named(positive, classes, label)
-        classes.sort(key=lambda name: name == chosen)
-        why = ", the rarer one (--positive changes it)" if positive is None else ""
-        notes.append(f"The positive class is {chosen!r}{why}.")
-    elif positive is not None:
-        raise InputError(f"--positive needs two classes, and {label!r} has {len(classes)}. Leave --positive out.")
-    return ClassTargets(pd.Index(classes).get_indexer(answers).astype(np.int64), tuple(classes)), notes
-
-
-def _class_named(positive: str, classes: list[str], label: str) -> str:
-    for name in sorted(classes, key=lambda name: name != positive):
-        if fold(name) in (fold(positive), fold(positive).removesuffix(".0")):
-            return name
-    raise InputError(f"--positive {positive!r} is not a value of {label!r}. Give {classes[0]!r} or {classes[1]!r}.")
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(map(repr, list(names)[:MOST_LISTED])) + more
 
 
 def _check_subjects(table: TextTable, subject: str | None, patients: np.ndarray, suspects: list[str]) -> list[str]:
@@ -150,7 +204,8 @@ def _check_subjects(table: TextTable, subject: str | None, patients: np.ndarray,
             other_remedy = "rename it and leave it out" if names_people(name) else "leave it out"
             raise InputError(
                 f"Column {name!r} of {table.file} looks like subjects with several rows each, and a split by row would "
-                f"test on people seen in training. Pass --subject {name!r}, or, if it names no people, {other_remedy}."
+                f"test on people seen in training. Pass --subject {name!r}, or, if it names no people, {other_remedy}, "
+                "or --keep it as a feature."
             )
     return ["No subject column was given, so each row counts as a different person."]
 
@@ -163,22 +218,3 @@ def _descriptions(path: Path, table: TextTable) -> tuple[dict[str, str], list[st
     unknown = [repr(name) for name, _ in pairs if not table.has(name)]
     notes = [f"These described columns are not in the table: {', '.join(unknown)}."] if unknown else []
     return {table.find(name): description for name, description in pairs if table.has(name)}, notes
-
-
-def _sex(table: TextTable) -> pd.Series | None:
-    for name in filter(table.has, ("sex", "gender", "ptgender")):
-        return table.categories(name)
-    for name, other in (("male", "female"), ("female", "male")):
-        if table.has(name):
-            meanings = dict.fromkeys(("1", "true", "yes"), name) | dict.fromkeys(("0", "false", "no"), other)
-            return table.categories(name).str.lower().map(meanings)
-    return None
-
-
-def _age(table: TextTable) -> pd.Series | None:
-    for name in filter(table.has, ("age", "age_years", "anchor_age")):
-        try:
-            return table.numbers(name, censored=True)
-        except InputError:  # only the report's groups are lost; as a feature the column is checked on its own
-            return None
-    return None

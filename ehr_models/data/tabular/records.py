@@ -1,7 +1,7 @@
 """Labelled table rows: what IPDM and its baselines learn from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,3 +25,4 @@ class Records:
     features: tuple[Feature, ...]
     targets: ClassTargets
     groups: Mapping[str, np.ndarray]
+    unknown_shares: Mapping[str, float] = field(default_factory=dict)  # by feature: rows whose category it lacks

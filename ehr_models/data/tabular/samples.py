@@ -18,6 +18,7 @@ from ehr_models.storage import digest
 
 SHARES = (0.65, 0.15, 0.2)
 SYNTHETIC_COLUMN = "ehr_studies_synthetic"  # a column, because it survives renaming, cutting and saving again
+ADULT = 18
 FEW_TEST_SUBJECTS = 10  # of any one class
 
 
@@ -39,7 +40,8 @@ def groups_of(*, sex: pd.Series | None, age: pd.Series | None) -> dict[str, np.n
     groups = {}
     if sex is not None and (named := sex.map({text: SEXES.get(fold(text)) for text in sex.dropna().unique()})).count():
         groups["sex"] = named.astype(object).fillna("unknown").to_numpy(str)
-    if age is not None and age.between(0, 120).mean() > 0.5:
+    # Rescaled ages would all be children's.
+    if age is not None and age.between(0, 120).mean() > 0.5 and age.between(ADULT, 120).any():
         groups["age"] = age_bands(age.where(age >= 0).to_numpy(float))
     return groups
 
@@ -109,12 +111,19 @@ class Samples:
         )
 
     def _records(self, rows: np.ndarray, features: tuple[Feature, ...]) -> Records:
+        columns = self.columns[rows]
+        values = encode(columns, features)
         return Records(
             patients=self.patients[rows],
-            values=encode(self.columns[rows], features),
+            values=values,
             features=features,
             targets=self.targets.take(rows),  # type: ignore[arg-type]
             groups={name: members[rows] for name, members in self.groups.items()},
+            unknown_shares={
+                feature.name: float(np.mean(columns[feature.name].notna() & np.isnan(values[:, place])))
+                for place, feature in enumerate(features)
+                if feature.categories is not None and len(values)
+            },
         )
 
 

@@ -27,7 +27,7 @@ def labels_by_subject(data):
 def write_courses(path, courses, extra=None):
     """Eight subjects for each course, a dictionary of diagnoses by visit code. A subject's tens give its course."""
     rows = [
-        {"RID": 10 * course + twin, "VISCODE": code, "DX": dx, "MMSE": 28 if code == "bl" else 20} | (extra or {})
+        {"RID": 10 * course + twin, "VISCODE": code, "DX": dx, "MOCA": 28 if code == "bl" else 20} | (extra or {})
         for course, visits in enumerate(courses, 1)
         for twin in range(8)
         for code, dx in visits.items()
@@ -43,7 +43,7 @@ STAGES = [{"bl": "CN"}, {"bl": "MCI"}, {"bl": "Dementia"}]
 def test_the_demo_is_learnable_and_split_by_subject(demo, task):
     data = load_adni(demo.parent, task=task)
     assert data.synthetic
-    assert len(data.train.features) == 51
+    assert len(data.train.features) == {"ad_diagnosis": 46, "ad_progression": 51}[task]
     assert set(data.test.groups) == {"sex", "age"}
     assert sum(len(set(part.patients)) for part in parts(data)) == len(labels_by_subject(data))
     model = make_pipeline(SimpleImputer(), GaussianNB(var_smoothing=1e-15))
@@ -59,6 +59,20 @@ def test_packaged_sets_nest(demo):
     assert (len(easy), len(sel), len(bio)) == (9, 36, 9)
     assert easy < sel
     assert bio - easy == {"APOE4", "TAU", "PTAU"}
+
+
+def test_the_scores_that_define_the_diagnosis_are_features_only_on_request(demo, tmp_path):
+    def defining(**options):
+        data = load_adni(demo, task="ad_diagnosis", **{"features": "sel"} | options)
+        found = {one.name for one in data.train.features} & {"CDRSB", "MMSE", "LDELTOTAL", "mPACCdigit", "mPACCtrailsB"}
+        assert any("flatter" in note for note in data.notes) == bool(found)
+        return found
+
+    (tmp_path / "own.toml").write_text('[sets]\nmine = ["AGE", "CDRSB"]')
+    assert (defining(), defining(keep=["mmse"]), len(defining(protocol="paper"))) == (set(), {"MMSE"}, 5)
+    assert defining(features=str(tmp_path / "own.toml")) == {"CDRSB"}
+    with pytest.raises(InputError, match="--keep takes the scores"):
+        defining(keep=["AGE"])
 
 
 def test_the_older_spelling_gives_the_same_records(demo, tmp_path):
@@ -112,7 +126,7 @@ def test_censored_values_and_missing_codes(tmp_path):
     cells = {"ABETA": ">1700", "PTAU": "<8", "RAVLT_learning": -4, "FAQ": -4, "PTMARRY": "Unknown"}
     train = load_adni(write_courses(tmp_path / "a.csv", STAGES, cells), task="ad_diagnosis").train
     first = {feature.name: value for feature, value in zip(train.features, train.values[0], strict=True)}
-    assert first == {"MMSE": 28, "RAVLT_learning": -4, "ABETA": 1700, "PTAU": 8}
+    assert first == {"MOCA": 28, "RAVLT_learning": -4, "ABETA": 1700, "PTAU": 8}
     np.testing.assert_array_equal(train.targets.labels, train.patients // 10 - 1)
 
 

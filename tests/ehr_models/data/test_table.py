@@ -217,11 +217,11 @@ def test_icu_stays(real_data):
 def test_paquid(real_data):
     path = real_data / "paquid/paquid.csv"
     with pytest.raises(InputError, match="--subject 'ID'"):
-        load_table(path, label="dem", leave_out=["agedem"])
-    data = load_table(path, label="dem", subject="ID", leave_out=["agedem"])
+        load_table(path, label="HIER", leave_out=["dem", "agedem"])
+    data = load_table(path, label="HIER", subject="ID", leave_out=["dem", "agedem"])  # both look ahead
     assert [len(set(part.patients)) for part in parts(data)] == [325, 75, 100]
-    assert sum(len(set(part.patients[part.targets.labels == 1])) for part in parts(data)) == 128
-    assert names(data) == ["MMSE", "BVRT", "IST", "HIER", "CESD", "age", "age_init", "CEP", "male"]
+    assert data.train.targets.classes == ("0", "1", "2", "3")
+    assert names(data) == ["MMSE", "BVRT", "IST", "CESD", "age", "age_init", "CEP", "male"]
     assert set(data.test.groups) == {"sex", "age"}
 
 
