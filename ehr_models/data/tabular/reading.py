@@ -36,7 +36,8 @@ def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
 
 def frame_table(name: str, frame: pd.DataFrame) -> TextTable:
     cells = with_index_as_columns(frame).astype("string").fillna("").rename(columns=str)
-    return TextTable(name, cells.set_axis(cells.index + 1), row_word="row", decimal=".")
+    categorical = frozenset(map(str, frame.select_dtypes("category")))
+    return TextTable(name, cells.set_axis(cells.index + 1), row_word="row", decimal=".", categorical=categorical)
 
 
 def _read_parquet(table: TableFile) -> pd.DataFrame:
