@@ -81,8 +81,8 @@ def baseline_rates(cohort: Cohort) -> dict[tuple[str, int], float]:
 def main() -> None:
     # Not at the top, where each of the baseline's processes would import them too.
     from ehr_models.data.next_visit import load_next_visit
-    from studies.engine.run import save_split
     from studies.engine.storage.folder import Folder
+    from studies.engine.storage.split import save_split
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="a MIMIC-III folder of plain CSV files; default: a synthetic one")

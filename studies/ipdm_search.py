@@ -13,7 +13,7 @@ from ehr_models.ipdm.templates import templates
 from studies.engine.command import launch
 from studies.engine.space import Range, Space
 from studies.engine.storage.folder import Folder
-from studies.ipdm.data import DEMO_PLM, RecordOptions, load_records
+from studies.ipdm.data import DEMO_PLM, RecordOptions, as_begun, load_records
 
 if TYPE_CHECKING:
     from ehr_models.protocol import Progress
@@ -48,6 +48,7 @@ class Options(RecordOptions):
 
 def study(options: Options, progress: Progress) -> Study:
     # Imported here so that --help need not wait for PyTorch.
+    from ehr_models.data.table import digests_by_split
     from ehr_models.ipdm.model import IPDM
     from ehr_models.ipdm.rivals.baselines import BASELINES
     from studies.engine.study import Baseline, Study
@@ -62,7 +63,7 @@ def study(options: Options, progress: Progress) -> Study:
     usual = SPACE | {"wording": Folder(options.folder).stored_space().get("wording", SPACE["wording"])}
     space = Space.read(options.space, defaults, usual, plm=plm).expanding("template", "all", templates(task))
     space.check(check_settings)
-    data = load_records(options, progress)
+    data = load_records(as_begun(options, Folder(options.folder)), progress)
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
     costs = estimate_costs(space, data, options, options.epochs or epochs)
     opening = {key: defaults[key] for key in ("template", "hard_cap", "soft_weight")}
@@ -97,6 +98,7 @@ def study(options: Options, progress: Progress) -> Study:
         views=VIEWS,
         export=partial(export_ipdm, data, options),
         facts={"task": task},
+        row_digests=digests_by_split(data) if task == "table" else {},
     )
 
 

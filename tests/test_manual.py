@@ -114,9 +114,8 @@ def stand_ins(tmp_path_factory):
         write_icu(Path("icu"), stays=60, mean_hours=8)
         write_adni(Path("ADNIMERGE.csv"), subjects=100)
         table = pd.read_csv(write_table(Path("made-up/table.csv"), patients=120))
-        table[::2].rename(columns={"mrn": "patient_id"}).to_csv("stays.csv", index=False)
+        table[::2].rename(columns={"mrn": "patient_id"}).assign(length_of_stay=3).to_csv("stays.csv", index=False)
         table.drop(columns="mrn").to_csv("icu_stays.csv", index=False)
-        table.rename(columns={"mrn": "ID", "outcome": "dem", "age": "agedem"}).to_csv("paquid.csv", index=False)
         for name in (FULL["plm"], REDUCED["plm"]):  # a folder of that name is read in place of the hub's model
             save_model(Path(name), **SMALL)
         Path("studies").symlink_to(ROOT / "studies")

@@ -22,6 +22,7 @@ class TrainedIPDM(TrainedOnTable):
         plm = folder.resolve() / Path(description["config"]["plm"]).name  # never a hub name
         self.predictor = Predictor.rebuild(description | {"config": description["config"] | {"plm": str(plm)}}, weights)
         self.features, self.classes = self.predictor.description.features, self.predictor.description.classes
+        self.columns = self.predictor.description.columns
 
     def typed(self, table: TextTable) -> pd.DataFrame:
         if self.facts["task"].startswith("ad_"):

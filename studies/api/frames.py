@@ -23,6 +23,10 @@ def as_files(data: Any, within: Path) -> Iterator[Any]:
             if not (isinstance(frame, pd.DataFrame) and str(name).isidentifier() and frame.columns.is_unique):
                 raise InputError(f"{name!r} must be a table's name, and its value a DataFrame with distinct columns.")
             frame = with_index_as_columns(frame).rename(columns=str)
-            mixed = {column: "string" for column, kind in frame.dtypes.items() if kind in ("object", "category")}
-            frame.astype(mixed).to_parquet(Path(folder, f"{name}.parquet"), index=False)
+            # Parquet has no mixed columns, and gives back only categories of text as categories.
+            kinds = {column: kind for column, kind in frame.dtypes.items() if kind in ("object", "category")}
+            coded = {column: "category" for column, kind in kinds.items() if kind == "category"}
+            frame.astype(dict.fromkeys(kinds, "string")).astype(coded).to_parquet(
+                Path(folder, f"{name}.parquet"), index=False
+            )
         yield Path(folder) if isinstance(data, Mapping) else Path(folder, "DataFrame.parquet")

@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,13 +62,31 @@ class Result:
         """The winner's predictions for a DataFrame or an array, or for files as `ehr-study predict` reads them."""
         from ehr_models.trained.mplite import TrainedMPLite
         from studies.commands.predict import score
+        from studies.engine.storage.split import load_split
+        from studies.ipdm.new_rows import score_frame
         from studies.serving.scored import Request
+        from studies.serving.seen import find_seen
 
         model = self._trained()
-        if not isinstance(data, str | os.PathLike | Mapping):
-            return model.answer(data, top) if isinstance(model, TrainedMPLite) else model.answer(data)
-        with as_files(data, self.path) as path:
-            return score(model, Request(data=Path(path), top=top, next_visit=next_visit)).rows
+        if isinstance(data, str | os.PathLike | Mapping):
+            with as_files(data, self.path) as path:
+                scored = score(model, Request(data=Path(path), top=top, next_visit=next_visit))
+        elif isinstance(model, TrainedMPLite):
+            return model.answer(data, top)
+        elif model.features:
+            scored = score_frame(model, pd.DataFrame(data))
+        else:
+            return model.answer(data)
+        for warning in scored.warnings:
+            warnings.warn(warning, stacklevel=2)
+        seen = find_seen(scored.labelled, load_split(self._folder)).samples if scored.labelled else None
+        if seen is not None and seen.any():
+            warnings.warn(
+                f"{seen.sum():,} of the {len(seen):,} samples with an answer are of the study's training or validation "
+                "patients, who flatter any score. `ehr-study predict` scores them apart.",
+                stacklevel=2,
+            )
+        return scored.rows
 
     def _trained(self) -> Any:
         from ehr_models.trained.folder import load_trained

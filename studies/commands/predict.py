@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +19,7 @@ from ehr_models.errors import InputError
 from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
 from studies.engine.options import refuse_password
-from studies.engine.storage.folder import Folder
+from studies.engine.storage.folder import ORIGIN, Folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,7 +48,7 @@ class Options:
     next_visit: bool = False
     """MPLite: forecast everyone's next visit. Otherwise a returning patient's last visit is held out and predicted."""
     studies: Path = Path("runs")
-    """The folder that the study was given as --out, for a name or a URI."""
+    """The folder that the study was given as --out. Names, URIs and the model's own patients are looked up there."""
     tracking_uri: str | None = None
     """An MLflow server. Default: MLFLOW_TRACKING_URI, else mlflow.db under --studies."""
     cpus: int | None = None
@@ -55,7 +56,7 @@ class Options:
 
 
 def predict(options: Options) -> dict[str, dict[str, float]]:
-    """Write the predictions, and return each metric with its interval."""
+    """Write the predictions, and return each metric with its interval, for the patients who are new to the model."""
     _check(options)
     # Imported here so that --help is quick.
     from ehr_models.trained.folder import load_trained
@@ -64,7 +65,7 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
 
     with Display() as display:
         with _trained_folder(options) as folder:
-            model = load_trained(folder)
+            model, study = load_trained(folder), _study_of(folder.parent, options.studies)
         facts = model.facts
         display.say(f"{facts['model']} for {facts['task']}, from {facts['data']}{_label(facts['synthetic'])}.")
         request = Request(
@@ -77,8 +78,9 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
         scored = score(model, request)
         _write_csv(scored.rows, options.out)
         display.say(f"Predictions for {scored.samples:,} samples{_label(scored.synthetic)}: {options.out}")
-        metrics, lines = _measured(scored.labelled) if scored.labelled else ({}, ["There are no answers to score."])
-        display.say("\n".join([*scored.notes, *lines]))
+        labelled = scored.labelled
+        metrics, lines = _measured(labelled, study) if labelled else ({}, ["There are no answers to score."])
+        display.say("\n".join([*scored.notes, *scored.warnings, *lines]))
     return metrics
 
 
@@ -146,16 +148,50 @@ def _write_csv(rows: pd.DataFrame, path: Path) -> None:
         rows.to_csv(text, index=False)
 
 
-def _measured(labelled: Labelled) -> tuple[dict[str, dict[str, float]], list[str]]:
+def _study_of(model: Path, studies: Path) -> Folder | None:
+    """The study that saved the model: the one around it, or one under `studies`."""
+    if not (model / ORIGIN).exists():
+        return None
+    wanted = json.loads((model / ORIGIN).read_text())["study_id"]
+    for study in map(Folder, (model.resolve().parent, *sorted(studies.glob("*/")))):
+        with suppress(InputError, OSError):  # no study, or another user's
+            if study.read_manifest().get("id") == wanted and study.private.is_dir():
+                return study
+    return None
+
+
+def _measured(labelled: Labelled, study: Folder | None) -> tuple[dict[str, dict[str, float]], list[str]]:
+    """The metrics of the patients who are new to the model, and lines that also show the others'."""
+    from studies.engine.storage.split import load_split
+    from studies.serving.seen import find_seen
+
+    seen = find_seen(labelled, load_split(study) if study else None)
+    if seen.samples is None:
+        metrics, lines = _scores(labelled, "with an answer")
+        unknown = f"The patients whom the model was trained or chosen on cannot be told apart: {seen.how}."
+        return metrics, [*lines, unknown, "If any are among these, the scores are too high."]
+    metrics, lines = {}, ["\nNo patient with an answer is new to the model, so there is no fair score."]
+    if not seen.samples.all():
+        metrics, lines = _scores(labelled.take(~seen.samples), "of patients who are new to the model")
+    if not seen.samples.any():
+        return metrics, [*lines, f"None of the study's training or validation patients was found {seen.how}."]
+    flattering = _scores(labelled.take(seen.samples), "of its training and validation patients")[1]
+    return metrics, [
+        *lines,
+        *flattering,
+        f"These scores are too high for new patients. The patients were found {seen.how}.",
+    ]
+
+
+def _scores(labelled: Labelled, which: str) -> tuple[dict[str, dict[str, float]], list[str]]:
     from studies.engine.evaluation.intervals import estimates
     from studies.engine.report.words import with_interval
 
     measured = estimates(labelled.targets, labelled.patients, [labelled.predictions], seeded=False)
     metrics = {name: estimate.summary() for name, estimate in measured.items()}
     return metrics, [
-        f"\nScores on the {len(labelled.targets):,} samples with an answer (95% intervals over patients):",
+        f"\nScores on the {len(labelled.targets):,} samples {which} (95% intervals over patients):",
         *(f"  {name:22}{with_interval(one)}" for name, one in metrics.items()),
-        "They are too high if the model was trained or chosen on any of these patients.",
     ]
 
 

@@ -14,7 +14,7 @@ from tyro.conf import Positional
 from ehr_models.errors import InputError
 from studies.engine.command import command
 from studies.engine.options import refuse_password
-from studies.engine.storage.folder import Folder, folders_under, only_one
+from studies.engine.storage.folder import ORIGIN, Folder, folders_under, only_one, write_json
 
 if TYPE_CHECKING:
     from studies.engine.storage.record import Run
@@ -63,6 +63,7 @@ def rerun(options: Options) -> dict[str, float]:
         state, valid = retrain(study, flags, run, display.progress, model)
         display.say("\n".join(_comparison(run, state, valid)))
         if model:
+            write_json(model / ORIGIN, {"study_id": folder.read_manifest()["id"], "record_id": run.id})
             display.say(f"Model: {model}")
     return valid
 

@@ -1,15 +1,12 @@
 """A search from end to end: data, trials, finalists, test, result."""
 
-import csv
-import io
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ehr_models.protocol import Dataset, Progress
-from ehr_models.storage import replacing
+from ehr_models.protocol import Progress
 from studies.engine.evaluation.arms import evaluate
 from studies.engine.evaluation.budget import Budget
 from studies.engine.evaluation.finalists import rank_finalists
@@ -23,8 +20,8 @@ from studies.engine.session.display import Display
 from studies.engine.session.identity import identity_of
 from studies.engine.session.session import opened
 from studies.engine.storage.answers import save_answers
-from studies.engine.storage.folder import Folder
 from studies.engine.storage.invocation import save_invocation
+from studies.engine.storage.split import save_split
 from studies.engine.study import Study
 from studies.engine.tuning.search import Search, objective_of
 
@@ -41,7 +38,7 @@ def run_study(
             study = with_flags(describe(options, session.display.progress), options)
         data, seeds, budget = study.data, study.final_seeds, Budget.of(study, options)
         session.begin(search_identity(study, options), [data], budget.needs(study, options))
-        save_split(session.folder, data)
+        save_split(session.folder, data, study.row_digests)
         save_invocation(session.folder, options, describe)
         session.display.say(f"{introduction(study)}; {budget.trials.runs} trials of up to {study.epochs} epochs.")
         for note in (*study.notes, study.forecast):
@@ -100,15 +97,6 @@ def search_identity(study: Study, options: SearchOptions) -> dict[str, Any]:
         sampler=options.sampler_name,
         prune=type(options.pruner).__name__ if options.prune and options.pruner else options.prune,
     )
-
-
-def save_split(folder: Folder, data: Dataset[Any]) -> None:
-    """Who is in which split, in the form that --split-file reads."""
-    with replacing(folder.private / "split.csv") as file, io.TextIOWrapper(file, "utf-8", newline="") as text:
-        writer = csv.writer(text)
-        writer.writerow(["patient", "split"])
-        for name in ("train", "valid", "test"):
-            writer.writerows((patient, name) for patient in dict.fromkeys(getattr(data, name).patients.tolist()))
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ehr_models.protocol import Build, Dataset, Settings, Setup
 from ehr_models.storage import digest
 from studies.engine.jobs import ALWAYS, Job
@@ -73,6 +75,7 @@ class Study:
     weight_bytes: int = 0  # roughly the size of one model's weights, where that could fill a disk
     export_bytes: int = 0  # what a saved model holds beside them, such as a language model
     export: Callable[[Settings, Path, Path], None] | None = None  # saves settings and weights as a model in a folder
+    row_digests: Mapping[str, np.ndarray] = field(default_factory=dict)  # by split, for `predict` to know rows again
     views: Sequence[View] = ()  # the report's sections that are particular to this model
 
     @property

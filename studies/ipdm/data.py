@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ehr_models.errors import InputError
 from studies.engine.options import SearchOptions
+from studies.engine.storage.folder import Folder
 
 if TYPE_CHECKING:
     from ehr_models.data.tabular.records import Records
@@ -16,10 +17,10 @@ if TYPE_CHECKING:
 DEMO_PLM = "google/bert_uncased_L-2_H-128_A-2"
 Task = Literal["ad_diagnosis", "ad_progression", "icu_death", "table"]
 OWN_FLAGS = {
-    "ad_diagnosis": ("features",),
-    "ad_progression": ("features",),
+    "ad_diagnosis": ("features", "keep", "decimal"),
+    "ad_progression": ("features", "decimal"),
     "icu_death": ("stride_hours",),
-    "table": ("label", "subject", "positive", "leave_out", "descriptions"),
+    "table": ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "descriptions"),
 }
 
 
@@ -33,6 +34,12 @@ class ReadingFlags:
     """table: the class that sensitivity and AUPRC are about. Default: the rarer."""
     leave_out: tuple[str, ...] | None = None
     """table: columns that are not features, such as those that give the label away."""
+    keep: tuple[str, ...] | None = None
+    """table: columns to take as they stand, though they seem to leak or identify. ad_diagnosis: defining scores."""
+    missing: tuple[str, ...] | None = None
+    """table: marks for a missing value, such as -99 in every column, or creatinine=-99 in one."""
+    decimal: Literal[".", ","] | None = None
+    """table, ADNI: the decimal mark, where the file does not settle it."""
     descriptions: Path | None = None
     """table: a CSV file with columns column and description, for the prompts."""
     features: str | None = None
@@ -54,6 +61,15 @@ class RecordFlags(ReadingFlags):
 @dataclass(frozen=True, kw_only=True)
 class RecordOptions(RecordFlags, SearchOptions):
     pass
+
+
+def as_begun(options: RecordOptions, folder: Folder) -> RecordOptions:
+    """A study from before the scores that define ADNI's diagnosis were left out goes on with them."""
+    if options.chosen_task != "ad_diagnosis" or not folder.manifest.exists() or "reading" in folder.read_manifest():
+        return options
+    from ehr_models.data.adni import DIAGNOSTIC_CRITERIA
+
+    return replace(options, keep=DIAGNOSTIC_CRITERIA)
 
 
 def load_records(options: RecordOptions, progress: Progress) -> Dataset[Records]:

@@ -9,7 +9,7 @@ from ehr_models.ipdm.predictor import Description
 from ehr_models.protocol import Dataset, Settings
 from ehr_models.storage import digest
 from studies.ipdm.data import RecordOptions
-from studies.serving.packaging import TRAINED, table_signature, write_model
+from studies.serving.packaging import TRAINED, table_facts, table_signature, write_model
 
 
 def export_ipdm(
@@ -25,7 +25,8 @@ def export_ipdm(
         "protocol": options.protocol,
         "data": data.source,
         "synthetic": data.synthetic,
-        **{flag: getattr(options, flag) for flag in ("label", "subject", "stride_hours")},
+        "stride_hours": options.stride_hours,
+        **table_facts(data.train, description.columns, options),
         "description": replace(description, config=replace(config, plm=plm)).to_json(),
     }
     signature = table_signature(description.columns, description.classes)

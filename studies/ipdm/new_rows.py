@@ -1,14 +1,15 @@
 """IPDM's predictions for the rows of a data set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from ehr_models.data.adni import find_adni, labelled_visits
+from ehr_models.data.copies import row_digests
 from ehr_models.data.files.mimic import find_download
 from ehr_models.data.icu import deaths_of, vitals_of
-from ehr_models.data.tabular.columns import TextTable
+from ehr_models.data.tabular.columns import Marks, TextTable
 from ehr_models.data.tabular.icu_windows import HOUR, WINDOW, read_windows
 from ehr_models.data.tabular.reading import read_table
 from ehr_models.data.tabular.records import Feature
@@ -39,24 +40,57 @@ def score_rows(model: TrainedOnTable, request: Request) -> Scored:
     if rows.columns.empty:
         raise InputError(f"{request.data} has nothing to score for {task}. Give data of the kind that it learned from.")
     request.progress("Predicting", 0)
+    return _scored(model, rows)
+
+
+def score_frame(model: TrainedOnTable, frame: pd.DataFrame) -> Scored:
+    """Its rows are those of `model.answer`."""
+    rows = _rows_of(model, model.table_of(frame))
+    scored = _scored(model, rows)
+    return replace(
+        scored, rows=scored.rows.drop(columns=[*rows.keys, "observed"], errors="ignore").set_axis(frame.index)
+    )
+
+
+def _scored(model: TrainedOnTable, rows: Rows) -> Scored:
     predictions = model.predictions(rows.columns)
     scored = pd.concat([rows.keys.reset_index(drop=True), predictions], axis=1)
     notes, labelled, known = list(rows.notes), None, ~np.isnan(rows.labels)
+    patients = _patients(rows.keys)
     if known.any():
         scored["observed"] = pd.Series(rows.labels).map(dict(enumerate(model.classes)) or float)
         answers = rows.labels[known]
         labelled = Labelled(
-            patients=scored.get("patient", scored.index).to_numpy()[known],
+            patients=patients[known],
             targets=ClassTargets(answers.astype(np.int64), model.classes) if model.classes else NumberTargets(answers),
             predictions=predictions[probability_columns(model.classes) or "prediction"].to_numpy()[known],
+            named="patient" in rows.keys,
+            digests=row_digests(encode(rows.columns[known], model.features)),
         )
     if affected := np.count_nonzero(predictions.unknown_categories):
         notes.append(f"{affected:,} rows have a category that is new to the model, which reads it as unknown.")
-    return Scored(rows=scored, samples=len(scored), labelled=labelled, synthetic=rows.synthetic, notes=notes)
+    warnings = model.drift_notes(rows.columns, patients)
+    return Scored(
+        rows=scored, samples=len(scored), labelled=labelled, synthetic=rows.synthetic, notes=notes, warnings=warnings
+    )
+
+
+def _patients(keys: pd.DataFrame) -> np.ndarray:
+    """A row that names nobody is a patient of its own."""
+    if "patient" not in keys:
+        return np.arange(len(keys))
+    names = keys.patient.to_numpy()
+    if (unnamed := np.flatnonzero(keys.patient.eq(""))).size:
+        names = names.copy()
+        names[unnamed] = [f"(unnamed {row})" for row in unnamed]
+    return names
 
 
 def _table(model: TrainedOnTable, request: Request) -> Rows:
-    table = read_table(request.data, having=model.features[0].name)
+    return _rows_of(model, read_table(request.data, having=model.features[0].name).marked(model.marks))
+
+
+def _rows_of(model: TrainedOnTable, table: TextTable) -> Rows:
     label, labels, notes = model.facts["label"], np.full(len(table.cells), np.nan), []
     if label and table.has(label):
         feature = Feature(label, label, model.classes or None)
@@ -69,7 +103,7 @@ def _table(model: TrainedOnTable, request: Request) -> Rows:
 
 
 def _adni(model: TrainedOnTable, request: Request) -> Rows:
-    table = read_table(find_adni(request.data), having=model.features[0].name)
+    table = read_table(find_adni(request.data), having=model.features[0].name).marked(model.marks)
     labels = pd.Series(np.nan, table.cells.index)
     if table.has("DX"):
         labels = labelled_visits(table, model.facts["task"], paper=model.facts["protocol"] == "paper")
@@ -88,5 +122,6 @@ def _icu(model: TrainedOnTable, request: Request) -> Rows:
 
 def _keys(table: TextTable, **names: str | None) -> pd.DataFrame:
     """Each row's place in its file, and those of the named columns that the file has."""
+    table = table.marked(Marks())  # a patient may well have the number that marks a missing measurement
     present = {key: table.text(name).fillna("") for key, name in names.items() if name and table.has(name)}
     return pd.DataFrame({table.row_word: table.cells.index, **present}, table.cells.index)

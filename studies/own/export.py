@@ -9,13 +9,14 @@ import numpy as np
 from safetensors.torch import load_file
 
 from ehr_models.data.arrays import ArraySplit
-from ehr_models.data.tabular.encoding import Column
+from ehr_models.data.tabular.encoding import fit_columns
+from ehr_models.data.tabular.records import Records
 from ehr_models.errors import InputError
 from ehr_models.estimator import parts_of
 from ehr_models.protocol import Dataset, Settings, Setup
 from ehr_models.trained.classes import class_facts
 from ehr_models.trained.own import TrainedOwn
-from studies.serving.packaging import table_signature, write_model
+from studies.serving.packaging import table_facts, table_signature, write_model
 
 
 def own_classes(model: Any) -> list[type]:
@@ -34,11 +35,14 @@ def export_own(
     weights: Path,
     folder: Path,
     *,
-    columns: tuple[Column, ...] = (),
-    label: str | None = None,
-    subject: str | None = None,
+    table: Records | None = None,
+    options: Any = None,
 ) -> None:
-    """With its first two arguments given, a `Study.export`. `model` is a network's class, or an estimator."""
+    """With its first two arguments given, a `Study.export`. `model` is a network's class, or an estimator.
+
+    `table` has the training rows that the inputs were made from, and `options` the flags that they were read with.
+    """
+    columns = fit_columns(table) if table else ()
     is_network, inputs = isinstance(model, type), data.train.inputs
     own, classes = model if is_network else type(model), getattr(data.train.targets, "classes", ())
     used = own_classes(model)
@@ -50,8 +54,7 @@ def export_own(
         "protocol": "sound",
         "data": data.source,
         "synthetic": data.synthetic,
-        "label": label,
-        "subject": subject,
+        **(table_facts(table, columns, options) if table else {}),
         "settings": dict(settings),
         "classes": classes,
         "columns": [asdict(column) for column in columns],

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_regressor
@@ -15,8 +15,9 @@ from sklearn.preprocessing import StandardScaler
 
 from ehr_models.classifier import NetworkModel
 from ehr_models.data.arrays import ArraySplit
-from ehr_models.data.table import load_table
-from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
+from ehr_models.data.table import digests_by_split, load_table
+from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.data.tabular.records import Records
 from ehr_models.errors import InputError
 from ehr_models.estimator import Estimator, parts_of
 from ehr_models.metrics import NumberTargets
@@ -30,7 +31,7 @@ from studies.own.export import export_own
 
 NETWORK_DEFAULTS = {"lr": 1e-3, "batch_size": 64, "weight_decay": 0.0}
 NETWORK_SPACE = {"lr": Range(1e-4, 1e-1, log=True)}
-TABLE_FLAGS = ("label", "subject", "positive", "leave_out", "split_seed", "split_file")
+TABLE_FLAGS = ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "split_seed", "split_file")
 CLASS_BASELINES = {
     "majority": DummyClassifier(),
     "logistic_regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)),
@@ -48,6 +49,9 @@ class Options(SearchOptions):
     subject: str | None = None
     positive: str | None = None
     leave_out: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    decimal: Literal[".", ","] | None = None
 
 
 def class_of(model: Any) -> type:
@@ -59,7 +63,7 @@ def class_of(model: Any) -> type:
 def study(options: Options, progress: Progress, *, model: Any, defaults: Settings, code: str) -> Study:
     own, is_network = class_of(model), isinstance(model, type)
     regression = issubclass(own, Regressor) if is_network else is_regressor(model)
-    data, columns = _data(options, regression)
+    data, table = _data(options, regression)
     facts: dict[str, Any] = {"code": code}
     defaults = {name: _python(value) for name, value in defaults.items()}
     if bad := [name for name, value in defaults.items() if not _is_plain(value) or name == "epochs"]:
@@ -69,7 +73,7 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
     if is_network:
         space = UntypedSpace.read(options.space, NETWORK_DEFAULTS | defaults, NETWORK_SPACE)
     else:
-        if columns and ColumnTransformer in parts_of(model):
+        if table and ColumnTransformer in parts_of(model):
             raise InputError("A table reaches the estimator already encoded, so leave out the ColumnTransformer.")
         given = {name: _python(one) for name, one in model.get_params().items() if not name.endswith("random_state")}
         others = {name: _described(one) for name, one in given.items() if not _is_plain(one)}
@@ -89,11 +93,13 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
             for name, rival in (NUMBER_BASELINES if regression else CLASS_BASELINES).items()
         },
         facts=facts | {"default_values": digest(space.defaults)},
-        export=partial(export_own, model, data, columns=columns, label=options.label, subject=options.subject),
+        export=partial(export_own, model, data, table=table.train if table else None, options=options),
+        row_digests=digests_by_split(table) if table else {},
     )
 
 
-def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], tuple[Column, ...]]:
+def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], Dataset[Records] | None]:
+    """The inputs, and the table that they were made from."""
     if isinstance(data := options.data, Dataset):
         if isinstance(data.train.targets, NumberTargets) != regression:
             raise InputError(
@@ -101,7 +107,7 @@ def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], tupl
             )
         if stray := [name for name in TABLE_FLAGS if getattr(options, name)]:
             raise InputError(f"{stray[0]} has no effect on data that is already split. Leave it out.")
-        return data, ()
+        return data, None
     if not (data and options.label):
         raise InputError("Give data, a table or the result of split_arrays, and for a table its label column.")
     table = load_table(data, regression=regression, **{name: getattr(options, name) for name in TABLE_FLAGS})
@@ -112,7 +118,7 @@ def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], tupl
         )
         for name, one in (("train", table.train), ("valid", table.valid), ("test", table.test))
     }
-    return replace(table, **splits), columns  # type: ignore[arg-type,return-value]
+    return replace(table, **splits), table  # type: ignore[arg-type,return-value]
 
 
 def _python(value: Any) -> Any:

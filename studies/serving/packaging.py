@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ehr_models.data.tabular.encoding import Column
+from ehr_models.data.tabular.records import Records
+from ehr_models.trained.drift import training_shares
 from ehr_models.trained.folder import save_trained
 from studies.engine.execution.upload import package_files
 from studies.engine.storage.provenance import ROOT
@@ -25,6 +27,12 @@ Columns = Mapping[str, Mapping[str, Any]]
 
 def list_of(items: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "array", "items": items}
+
+
+def table_facts(train: Records, columns: Sequence[Column], options: Any) -> dict[str, Any]:
+    """What a model needs to read new rows as its own were read, and to compare the two."""
+    flags = {flag: getattr(options, flag) for flag in ("label", "subject", "missing", "decimal")}
+    return flags | {"shares": training_shares(train, columns)}
 
 
 def table_signature(columns: Sequence[Column], classes: tuple[str, ...]) -> dict[str, Any]:

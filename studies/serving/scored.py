@@ -26,6 +26,14 @@ class Labelled:
     patients: np.ndarray
     targets: Targets
     predictions: np.ndarray
+    named: bool = True  # whether `patients` are identifiers of the kind that the study's split lists
+    digests: np.ndarray | None = None  # of table rows
+
+    def take(self, chosen: np.ndarray) -> "Labelled":
+        rows = np.flatnonzero(chosen)
+        return Labelled(
+            patients=self.patients[rows], targets=self.targets.take(rows), predictions=self.predictions[rows]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +43,4 @@ class Scored:
     labelled: Labelled | None
     synthetic: bool
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # reasons to distrust the predictions

@@ -39,7 +39,7 @@ def search(out, **flags):
         ("mimic-iii-clinical-database-demo-1.4", {"task": "icu_death", "stride_hours": 8}, 100),
         ("mimic-iv-clinical-database-demo-2.2", {"task": "icu_death", "stride_hours": 8}, 100),
         ("physionet-challenge-2012/icu_stays.csv", {"label": "outcome"}, 4000),
-        ("paquid/paquid.csv", {"label": "dem", "subject": "ID", "leave_out": ("agedem",)}, 500),
+        ("paquid/paquid.csv", {"label": "HIER", "subject": "ID", "leave_out": ("dem", "agedem")}, 500),
     ],
     ids=str,
 )

@@ -15,7 +15,7 @@ from studies.engine.session.session import Session
 from studies.engine.space import Space
 from studies.engine.storage.needs import Needs
 from studies.ipdm.costs import Costs, estimate_costs
-from studies.ipdm.data import OWN_FLAGS, RecordOptions, Task, load_records
+from studies.ipdm.data import OWN_FLAGS, RecordOptions, Task, as_begun, load_records
 from studies.ipdm.experiments.cells import Comparisons, Condition
 from studies.ipdm.experiments.methods import Method, public_name, text_ipdm
 from studies.ipdm.experiments.options import Options
@@ -30,6 +30,7 @@ def prepare(session: Session, options: Options, task: Task, path: Path | None) -
     reading = RecordOptions(
         **{name: getattr(options, name) for name in shared - {"task", "data"}}, task=task, data=path
     )
+    reading = as_begun(reading, session.folder)
     usual = Condition("all the data", [load_records(reading, session.display.progress)])
 
     feature_sets = {}
@@ -38,8 +39,8 @@ def prepare(session: Session, options: Options, task: Task, path: Path | None) -
             data = load_records(replace(reading, features=name), session.display.progress)
             feature_sets[name] = Condition(f"{name.title()} features", [data])
         whole = feature_sets["all"].data
-        if task == "ad_diagnosis":
-            names = [one.name for one in whole.train.features if column_key(one.name) not in DIAGNOSTIC_CRITERIA]
+        names = [one.name for one in whole.train.features if column_key(one.name) not in DIAGNOSTIC_CRITERIA]
+        if task == "ad_diagnosis" and len(names) < len(whole.train.features):
             feature_sets["no criteria"] = Condition("All but the defining scales", [with_features(whole, names)])
 
     template, costs = options.template or templates(task)[0], list[Costs]()

@@ -41,6 +41,8 @@ def test_the_test_patients_get_the_studys_test_scores(request, tmp_path, study):
         {name: score["mean"] for name, score in done.summary["test"].items()}
     )
     assert (tmp_path / "out.csv").stat().st_mode & 0o077 == 0
+    among_all = scored(done.folder.model, done.data, tmp_path)[1]
+    assert [score["mean"] for score in among_all.values()] == pytest.approx([one["mean"] for one in metrics.values()])
 
 
 def test_last_visits_are_checked_and_next_visits_forecast(mplite, tmp_path):
@@ -148,9 +150,11 @@ def test_a_registered_model_and_a_runs_model_are_found(mplite, runs, tmp_path, m
     (logged,) = client.search_logged_models(["1"], "tags.study = 'mplite'")
     with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=mplite.uri):
         mlflow.register_model(logged.model_uri, "next-visit")
-    expected = scored("mplite", mplite.data, tmp_path, studies=runs)[0]
+    expected, fair = scored("mplite", mplite.data, tmp_path, studies=runs)
     for uri in ("models:/next-visit/1", logged.model_uri, f"runs:/{logged.source_run_id}/model"):
-        pd.testing.assert_frame_equal(scored(uri, mplite.data, tmp_path, studies=runs)[0], expected)
+        rows, metrics = scored(uri, mplite.data, tmp_path, studies=runs)
+        pd.testing.assert_frame_equal(rows, expected)
+        assert repr(metrics) == repr(fair)
     with pytest.raises(InputError, match="MLflow could not be read"):
         scored("models:/absent/1", mplite.data, tmp_path, studies=runs)
     assert not (tmp_path / "mlflow.db").exists()

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from ehr_models.data.adni_synthetic import write_adni
 from ehr_models.errors import InputError
 from ehr_models.trained.folder import load_trained
-from studies import mplite_search
+from studies import ipdm_search, mplite_search
 from studies.commands.rerun import Options, rerun
 from studies.engine.storage.record import Record
 from tests.servers import ROOT
@@ -54,6 +55,18 @@ def test_an_ipdm_trial_repeats_and_can_be_saved(ipdm, runs, tmp_path):
     trial = Record.in_file(ipdm.folder.journal).runs[0]
     assert rerun(Options(run_id=trial.id, out=runs, name="ipdm", save_model=tmp_path / "model")) == trial.valid
     assert load_trained(tmp_path / "model/trained").predictor.description.config.lr == trial.settings["lr"]
+
+
+def test_an_earlier_adni_study_keeps_the_scores_that_define_the_diagnosis(tmp_path, ipdm_flags):
+    write_adni(data := tmp_path / "ADNIMERGE.csv", subjects=60)
+    flags = ipdm_flags | {"data": data, "features": "easy", "trials": 1, "final_seeds": 0}
+    folder = search(ipdm_search, tmp_path, keep=("MMSE",), **flags).folder
+    with pytest.raises(InputError, match="started differently"):
+        search(ipdm_search, tmp_path, **flags)
+    folder.write_manifest({key: value for key, value in folder.read_manifest().items() if key != "reading"})
+    summary = search(ipdm_search, tmp_path, **flags).summary
+    assert any("flatter every score: MMSE" in note for note in summary["notes"])
+    assert rerun(Options(run_id=summary["best"]["run"], out=tmp_path)) == summary["best"]["valid"]
 
 
 def test_data_may_move_and_the_cache_and_space_may_go(tmp_path):
