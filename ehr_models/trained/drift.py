@@ -32,7 +32,8 @@ def training_shares(train: Records, columns: Sequence[Column]) -> dict[str, dict
         for kind, (hits_S, among_S) in _tallies(column, values_S, ~np.isnan(values_S)).items():
             if n := round(_effective_size(patient_S[among_S])):
                 share = hits_S[among_S].mean() + {"missing": -unknown, "unknown": unknown}.get(kind, 0)
-                few = min(share, 1 - share) * n < FEWEST_SHARING
+                holders = np.count_nonzero(np.bincount(patient_S[hits_S | (kind == "unknown") & np.isnan(values_S)]))
+                few = min(holders, share * n, (1 - share) * n) < FEWEST_SHARING
                 found[kind] = float(round(share, 0 if few else 2)) + 0.0, int(float(f"{n:.2g}"))
         shares[column.feature.name] = found
     return shares

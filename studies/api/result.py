@@ -17,6 +17,8 @@ from studies.engine.storage.folder import ORIGIN, Folder
 if TYPE_CHECKING:
     import optuna
 
+FEWEST_SCORED = 20  # fewer samples are predicted to be looked at, not to be scored
+
 
 class Result:
     """What a study has found. It reads the study's folder whenever it is asked, and changes nothing there."""
@@ -80,7 +82,7 @@ class Result:
         for warning in scored.warnings:
             warnings.warn(warning, stacklevel=2)
         seen = find_seen(scored.labelled, load_split(self._folder)).samples if scored.labelled else None
-        if seen is not None and seen.any():
+        if seen is not None and len(seen) >= FEWEST_SCORED and seen.any():
             warnings.warn(
                 f"{seen.sum():,} of the {len(seen):,} samples with an answer are of the study's training or validation "
                 "patients, who flatter any score. `ehr-study predict` scores them apart.",

@@ -31,6 +31,7 @@ def every(tmp_path_factory):
         options = Options(
             data=(folder / "ADNIMERGE.csv",),
             features="easy",
+            keep=("MMSE",),
             out=folder / "out",
             model=("ipdm", "logistic_regression"),
             plm=plm,

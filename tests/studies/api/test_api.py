@@ -74,6 +74,7 @@ def run(recipe, out, *, mlflow=False, **flags):
     ("model", "space", "best"),
     [(Line, {"lr": [1e-5, 0.03]}, {"lr": 0.03}), (Ridge(), {"alpha": [1e6, 1, 1e4]}, {"alpha": 1.0})],
 )
+@pytest.mark.filterwarnings("ignore:480 of the 600 samples")
 def test_a_regression_minimises_its_error_in_the_labels_unit(tmp_path, model, space, best, capsys):
     sexes = np.where(PATIENTS % 2, "f", "m")
     table = pd.DataFrame(INPUTS).round(3).add_prefix("x").assign(who=PATIENTS, sex=sexes, cost=AMOUNTS.round(1))
@@ -94,7 +95,8 @@ def test_a_regression_minimises_its_error_in_the_labels_unit(tmp_path, model, sp
         scores = predict.predict(
             predict.Options(model=str(result.path), data=tmp_path / "new.csv", out=tmp_path / "p.csv")
         )
-    assert scores["mae"]["mean"] == pytest.approx(np.abs(result.predict(table).prediction - table.cost).mean())
+    unseen = table[table.who.isin(pd.read_csv(result.path / "private/split.csv").query("split == 'test'").patient)]
+    assert scores["mae"]["mean"] == pytest.approx(np.abs(result.predict(unseen).prediction - unseen.cost).mean())
     run(study, tmp_path, sampler="grid", name="b", trials=1)
     fall = studies.load(tmp_path / "b").test["rmse"]["mean"] - result.test["rmse"]["mean"]
     assert fall > 50 and f"{fall:+.3g} (a fall in RMSE)" in compare.compare(compare.Options("a", "b", tmp_path))
@@ -156,7 +158,8 @@ def test_tables_as_frames_are_the_same_cohort_and_an_own_backbone_predicts(tmp_p
     result = run(study, tmp_path, data=frames)
     from_files = study.with_flags(data=folder, out=tmp_path)
     assert result.summary["data_fingerprint"] == from_files.describe(from_files.options, silent).data.fingerprint
-    risks = result.predict(frames).set_index("patient").probability
+    with pytest.warns(UserWarning, match="65 of the 72 samples"):
+        risks = result.predict(frames).set_index("patient").probability
     patients, trained = winners.Done(result._folder, folder, result.summary).stored_predictions()
     np.testing.assert_allclose(risks[patients], trained[:, 1], atol=1e-6)
 
