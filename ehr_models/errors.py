@@ -13,8 +13,8 @@ class InputError(Exception):
 class Problems:
     """Gathers a user's mistakes, so that one run reports them all."""
 
-    def __init__(self) -> None:
-        self._messages: dict[str, None] = {}
+    def __init__(self, *messages: str) -> None:
+        self._messages = dict.fromkeys(messages)
 
     def __bool__(self) -> bool:
         return bool(self._messages)

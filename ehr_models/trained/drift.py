@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ehr_models.data.splits import FEWEST_SHARING
 from ehr_models.data.tabular.encoding import Column
-from ehr_models.data.tabular.records import FEWEST_SHARING, Records
+from ehr_models.data.tabular.records import Records
 
 LEAST_CHANGE = 0.1  # in a share; a large file shows far smaller ones, which do no harm
 FALSE_ALARMS = 0.01  # the chance of any, in a fresh sample of the same population

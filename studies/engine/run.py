@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from ehr_models.protocol import Progress
-from studies.engine.evaluation.arms import evaluate
 from studies.engine.evaluation.budget import Budget
-from studies.engine.evaluation.finalists import rank_finalists
-from studies.engine.evaluation.summary import arms_of, summarise
+from studies.engine.evaluation.choice import choose
+from studies.engine.evaluation.summary import score_on_test, summarise
 from studies.engine.export import export_winner
 from studies.engine.options import SearchOptions
 from studies.engine.report.compose import LiveReport, write_report
@@ -36,7 +35,7 @@ def run_study(
     with opened(options, display) as session:
         with _timed(seconds, "reading data"):
             study = with_flags(describe(options, session.display.progress), options)
-        data, seeds, budget = study.data, study.final_seeds, Budget.of(study, options)
+        data, budget = study.data, Budget.of(study, options)
         session.begin(search_identity(study, options), [data], budget.needs(study, options))
         save_split(session.folder, data, study.row_digests)
         save_invocation(session.folder, options, describe)
@@ -49,21 +48,18 @@ def run_study(
         with _timed(seconds, "searching"):
             session.run("Trials", search)
         with _timed(seconds, "finalists and final seeds"):
-            finalists = rank_finalists(session, search, options.finalists if seeds else 1)
-            winner, results = finalists[0].trial, []
-            if seeds:
-                session.note_test_look(winner.key)
-                results = evaluate(session, "Final seeds", arms_of(study, winner.settings, search.objective), seeds)
+            choice = choose(session, search)
+            if results := score_on_test(session, choice):
                 save_answers(session.folder, data.test)
         session.release_workers()
 
-        summary = summarise(session, search, finalists, results)
+        summary = summarise(session, choice, results)
         session.folder.write_summary(summary)
         runs = session.record.runs
         evidence = Evidence(study=study, objective=search.objective, runs=runs, summary=summary, seconds=seconds)
         write_report(evidence, session.folder)
         # The winner's first final seed, or its trial if that seed diverged.
-        for run in (*(result.runs[0] for result in results[:1]), winner):
+        for run in (*(result.runs[0] for result in results[:1]), choice.winner):
             if session.folder.weights(run.id).exists():
                 export_winner(session, study, run)
                 break

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ehr_models.errors import InputError
+from ehr_models.errors import InputError, Problems
 
 DAMAGED = "is cut off or damaged. Download or copy it again."
 NOT_UTF8 = 'is not UTF-8 text. Save it as "CSV UTF-8" or as Parquet.'
@@ -21,9 +21,7 @@ def refuse(where: Path | str, problems: Sequence[str], remedy: str = "") -> None
             f"{where}{',' if re.match(r'(line|row) [0-9]', problems[0]) else ':'} {problems[0]} {remedy}".strip()
         )
     if problems:
-        raise InputError(
-            "\n".join([f"{where} has {len(problems)} problems:", *(f"  {one}" for one in problems), remedy])
-        )
+        raise InputError(f"{where}: {Problems(*problems).error()}\n{remedy}".strip())
 
 
 @contextmanager

@@ -11,13 +11,10 @@ import numpy as np
 import pandas as pd
 
 from ehr_models.data.files.headers import column_key
+from ehr_models.data.files.values import MISSING, MISSING_NUMBER
 from ehr_models.data.tabular.cells import Cells
 from ehr_models.data.tabular.records import Feature
 from ehr_models.errors import InputError, Problems
-
-MISSING = ("", "na", "n/a", "n.a.", "nan", "<na>", "nat", "null", "\\n", "#n/a")
-# Among words these can be values, such as the "-" of a negative test.
-MISSING_NUMBER = r"[-.?]+|#[A-Z/0]+[!?]"
 
 Parse = TypeVar("Parse", bound=Callable[..., Any])
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ehr_models.data.tabular.records import FEWEST_SHARING, Feature, Records
+from ehr_models.data.splits import FEWEST_SHARING
+from ehr_models.data.tabular.records import Feature, Records
 
 LEVELS = ("lowest", "low", "medium", "high", "highest")  # one piece each, so that a level never moves later words
 MOST_CATEGORIES = 50  # rarer categories of a feature get no numeric input of their own

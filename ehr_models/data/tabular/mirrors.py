@@ -5,7 +5,8 @@ Shapes: S samples, V distinct values, C classes.
 
 import numpy as np
 
-from ehr_models.data.tabular.records import FEWEST_SHARING, Records
+from ehr_models.data.splits import FEWEST_SHARING
+from ehr_models.data.tabular.records import Records
 from ehr_models.metrics import NumberTargets
 
 MOST_ERRORS = 0.1  # of those that always guessing the commonest class makes

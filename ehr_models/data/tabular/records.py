@@ -7,9 +7,6 @@ import numpy as np
 
 from ehr_models.metrics import ClassTargets
 
-# A model keeps its categories and some quantiles. What fewer training patients share could point to one of them.
-FEWEST_SHARING = 5
-
 
 @dataclass(frozen=True)
 class Feature:

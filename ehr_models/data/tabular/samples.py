@@ -9,8 +9,17 @@ import pandas as pd
 
 from ehr_models.data.files.headers import fold
 from ehr_models.data.groups import SEXES, age_bands
-from ehr_models.data.splits import SPLITS, TEST, TRAIN, VALID, by_rarity, read_split_file, split_patients
-from ehr_models.data.tabular.records import FEWEST_SHARING, Feature, Records
+from ehr_models.data.splits import (
+    FEWEST_SHARING,
+    SPLITS,
+    TEST,
+    TRAIN,
+    VALID,
+    by_rarity,
+    read_split_file,
+    split_patients,
+)
+from ehr_models.data.tabular.records import Feature, Records
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, NumberTargets
 from ehr_models.protocol import Dataset

@@ -1,18 +1,15 @@
 """A finished search's arms, and its `summary.json`."""
 
 import json
-import math
 from typing import Any
 
 from ehr_models.protocol import Settings
-from studies.engine.evaluation.arms import Arm, ArmResult, caveats
-from studies.engine.evaluation.finalists import Finalist
+from studies.engine.evaluation.arms import Arm, ArmResult, caveats, evaluate
+from studies.engine.evaluation.choice import Choice
 from studies.engine.session.session import Session
 from studies.engine.storage.folder import Folder
 from studies.engine.storage.migration import READING
-from studies.engine.storage.record import count_states
 from studies.engine.study import Baseline, Study
-from studies.engine.tuning.search import Search
 
 WINNER = "winner"
 
@@ -28,11 +25,18 @@ def arms_of(study: Study, settings: Settings, objective: str) -> list[Arm]:
     ]
 
 
-def summarise(
-    session: Session, search: Search, finalists: list[Finalist], results: list[ArmResult[Arm]]
-) -> dict[str, Any]:
-    """`results` are those of `arms_of`, or none if test was left alone."""
-    study, winner = search.study, finalists[0].trial
+def score_on_test(session: Session, choice: Choice) -> list[ArmResult[Arm]]:
+    """The winner first, then its rivals. There are none if the study leaves test alone."""
+    study, winner = choice.search.study, choice.winner
+    if not study.final_seeds:
+        return []
+    session.note_test_look(winner.key)
+    return evaluate(session, "Final seeds", arms_of(study, winner.settings, choice.search.objective), study.final_seeds)
+
+
+def summarise(session: Session, choice: Choice, results: list[ArmResult[Arm]]) -> dict[str, Any]:
+    """`results` are those of `score_on_test`."""
+    search, study = choice.search, choice.search.study
     untested = ArmResult(Arm(name=WINNER, study=study, objective=search.objective), [], session.folder)
     tested, *rivals = results or [untested]
     return {
@@ -47,23 +51,7 @@ def summarise(
         "objective": search.objective,
         "notes": list(dict.fromkeys([*study.data.notes, *study.notes, *caveats([tested, *rivals], "--final-seeds")])),
         "cohort": dict(study.data.counts),
-        "trials": count_states(search.runs),
-        "epochs_trained": sum(len(run.curve) for run in search.runs),
-        "best": {
-            "run": winner.id,
-            "params": dict(winner.settings),
-            "searched": dict(winner.params),
-            "epoch": (winner.best_epoch or 0) + 1,
-            "valid": winner.valid,
-        },
-        "finalists": [
-            {
-                "run": one.trial.id,
-                "searched": dict(one.trial.params),
-                "valid": [run.valid[search.objective] if run.state == "complete" else math.nan for run in one.reruns],
-            }
-            for one in finalists
-        ],
+        **choice.as_json(),
         "times_test_was_scored": len(session.test_looks),
         "times_test_was_scored_elsewhere": _looks_elsewhere(session.folder, study.data.fingerprint),
         "test": tested.scores,

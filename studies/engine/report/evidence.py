@@ -24,8 +24,8 @@ class Evidence:
 
     @cached_property
     def trials(self) -> list[Run]:
-        """The trials that have ended, in the order that they were proposed."""
-        return [run for run in self.runs if run.kind == "trial" and run.state != "running"]
+        """The main search's trials that have ended, in the order that they were proposed."""
+        return [run for run in self.runs if run.search == "search" and run.state != "running"]
 
     @cached_property
     def scored(self) -> list[Run]:

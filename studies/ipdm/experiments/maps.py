@@ -6,8 +6,9 @@ Shapes: S samples, C classes.
 
 import numpy as np
 
+from ehr_models.data.splits import FEWEST_SHARING
 from ehr_models.data.tabular.encoding import fit_columns, numeric
-from ehr_models.data.tabular.records import FEWEST_SHARING, Records
+from ehr_models.data.tabular.records import Records
 from ehr_models.ipdm.probes import embeddings
 from ehr_models.storage import replacing
 from studies.engine.evaluation.intervals import estimates

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ehr_models.data.splits import FEWEST_SHARING
 from ehr_models.data.tabular.encoding import fit_columns
-from ehr_models.data.tabular.records import FEWEST_SHARING
 from ehr_models.data.tabular.subsets import with_training_share
 from studies.engine.evaluation.arms import UNDEFINED, ArmResult
 from studies.engine.evaluation.intervals import Estimate, Interval

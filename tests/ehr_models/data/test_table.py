@@ -176,7 +176,7 @@ def with_cell(frame, column, value):
         (lambda f: with_cell(f, "heart_rate", "71,5"), {}, "line 8.*'71,5'"),
         (lambda f: with_cell(f, "outcome", "lvie"), {}, "line 8.*'lvie' for only 1"),
         (lambda f: with_cell(f, "age", None), {"subject": "age"}, "line 8: 'age' is empty"),
-        (lambda f: f.to_csv(index=False) + "50,F", {}, "line 152 has 2 cells"),
+        (lambda f: f.to_csv(index=False) + "50,F", {}, "line 152 has fewer values"),
         (lambda f: f.to_csv(index=False) + '50,F,1,"open,live', {}, "line 152.*quotation"),
         (lambda f: f.assign(Age=1), {}, "two columns named"),
         (lambda f: f.assign(outcome=None), {}, "0 different values"),
@@ -197,7 +197,7 @@ def test_mistakes_are_named(frame, load, change, options, message):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.csv", b"outcome\n\xe9", "CSV UTF-8"), ("a.parquet", b"PAR1", "Parquet"), ("a.csv", None, "Cannot read")],
+    [("a.csv", b"outcome\n\xe9", "CSV UTF-8"), ("a.parquet", b"PAR1", "cut off"), ("a.csv", None, "cannot be read")],
 )
 def test_unreadable_files_are_named(tmp_path, name, content, message):
     if content:
