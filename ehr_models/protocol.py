@@ -18,6 +18,16 @@ Scores = Mapping[str, SupportsFloat]
 Progress = Callable[[str, float], None]
 
 
+@dataclass(frozen=True)
+class Idle:
+    """When some settings cannot change the model, so that a search need not try their values."""
+
+    settings: tuple[str, ...]
+    given: tuple[str, ...]  # the settings that decide it
+    when: Callable[..., bool]  # of their values
+    reason: str  # it follows "has no effect"
+
+
 def silent(doing: str, share: float) -> None:
     """A `Progress` that shows nothing."""
 

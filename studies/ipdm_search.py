@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ehr_models.ipdm.settings import DEFAULTS, PAPER_RATES, check_settings
+from ehr_models.ipdm.settings import DEFAULTS, IDLE, PAPER_RATES, check_settings
 from ehr_models.ipdm.templates import templates
 from studies.engine.command import launch
 from studies.engine.space import Range, Space
@@ -63,6 +63,7 @@ def study(options: Options, progress: Progress) -> Study:
     usual = SPACE | {"wording": Folder(options.folder).stored_space().get("wording", SPACE["wording"])}
     space = Space.read(options.space, defaults, usual, plm=plm).expanding("template", "all", templates(task))
     space.check(check_settings)
+    space = space.acting(() if Folder(options.folder).predates_rules else IDLE)
     data = load_records(as_begun(options, Folder(options.folder)), progress)
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
     costs = estimate_costs(space, data, options, options.epochs or epochs)
@@ -85,7 +86,7 @@ def study(options: Options, progress: Progress) -> Study:
         epochs=epochs,
         final_seeds=final_seeds,
         first=first,
-        notes=costs.notes,
+        notes=[*space.notes, *costs.notes],
         forecast=costs.forecast,
         weight_bytes=costs.weight_bytes,
         trial_bytes=costs.trial_bytes,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from studies.engine.command import launch
 from studies.engine.options import MOST_RUNS, limited
 from studies.engine.space import Range, Space
+from studies.engine.storage.folder import Folder
 from studies.mplite.data import CohortOptions, load_cohort
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def study(
     from ehr_models.mplite.backbones import BACKBONES
     from ehr_models.mplite.baselines import Frequency, History
     from ehr_models.mplite.model import MPLite
-    from ehr_models.mplite.settings import check_settings, paper_settings
+    from ehr_models.mplite.settings import IDLE, check_settings, paper_settings
     from studies.engine.study import Baseline, Study
     from studies.mplite.costs import footprint, largest_settings
     from studies.mplite.export import export_mplite
@@ -70,6 +71,7 @@ def study(
     trials, epochs, final_seeds = (30, 100, 5) if options.data else (12, 15, 3)
     pretrain_epochs = options.pretrain_epochs or epochs
     space, build = space if has_labs else without_labs(space, options.space), partial(MPLite, backbones=known)
+    space = space.acting(() if Folder(options.folder).predates_rules else IDLE)
     weight_bytes, trial_bytes = footprint(build, data.train, largest_settings(space))
     return Study(
         model="MPLite",
@@ -95,7 +97,7 @@ def study(
             **({"pretrain_epochs": pretrain_epochs} if has_labs else {}),
             **code_facts(backbones),
         },
-        notes=[] if has_labs else [NO_LABS],
+        notes=[*space.notes, *[NO_LABS] * (not has_labs)],
     )
 
 

@@ -1,13 +1,14 @@
 """IPDM's settings, their values in the paper, and their limits."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from ehr_models.errors import InputError
 from ehr_models.ipdm.templates import SLOT, templates
-from ehr_models.protocol import Settings
+from ehr_models.protocol import Idle, Settings
 
 HEADS = ("discriminator", "masked", "cls")  # "auto" takes the first that the checkpoint has
 WORDINGS = ("digits", "levels", "both", "embedded", "bare_digits", "bare_levels")
@@ -36,6 +37,12 @@ class Config:
 
 PAPER: dict[str, Any] = {name: value for name, value in asdict(Config()).items() if name != "record_lr"}
 DEFAULTS = PAPER | {"embedded.record_lr": Config.record_lr}
+
+IDLE = (
+    Idle(("hard_cap", "soft_weight", "gate_speed"), ("experts",), lambda experts: experts == 1, "with one expert"),
+    Idle(("hard_cap",), ("top_k", "experts"), operator.eq, "when top_k equals experts"),
+    Idle(("template",), ("head",), lambda head: head == "cls", "with the cls head"),
+)
 
 Rule = tuple[Callable[[Any], bool], str]
 

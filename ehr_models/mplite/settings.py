@@ -1,5 +1,6 @@
 """MPLite's settings: the paper's values, and which others make sense."""
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,10 +9,14 @@ from ehr_models.mplite.backbones import BACKBONES, Backbone
 from ehr_models.mplite.history_head import HEADS
 from ehr_models.mplite.network import LAB_INPUTS
 from ehr_models.mplite.schedule import DECAYS
-from ehr_models.protocol import Settings
+from ehr_models.protocol import Idle, Settings
 
 LARGEST_SIZE = 4096
 PRETRAINING = {"lr": 1e-3, "batch_size": 64}
+IDLE = (
+    Idle(("hidden_size",), ("lab_input",), lambda labs: labs in ("none", "raw"), "without the lab encoder"),
+    Idle(("lr_decay",), ("lr", "final_lr"), operator.eq, "when lr equals final_lr"),
+)
 
 
 def paper_settings(backbones: Mapping[str, type[Backbone]] = BACKBONES) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ehr_models.errors import InputError
-from ehr_models.protocol import Settings
+from ehr_models.protocol import Idle, Settings
 
 LARGEST_GRID = 100_000
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -32,17 +32,24 @@ class Range:
 class Space:
     """`searched` maps keys to a list of choices, a `Range` or one value. The rest stay at `defaults`.
 
-    `identifying` keys, such as the backbone, say which model is studied rather than how it is tuned.
+    `identifying` keys, such as the backbone, say which model is studied rather than how it is tuned. A key is not
+    searched where an `idle` rule says that it cannot act.
     """
 
     typed = True  # whether each value must have its default's type
 
-    def __init__(self, defaults: Settings, searched: Mapping[str, Any], identifying: Collection[str] = ()) -> None:
-        self.identifying = identifying
+    def __init__(
+        self,
+        defaults: Settings,
+        searched: Mapping[str, Any],
+        identifying: Collection[str] = (),
+        idle: Sequence[Idle] = (),
+    ) -> None:
+        self.identifying, self.idle = identifying, idle
         self.defaults = dict(defaults)
         self.dimensions: dict[str, list[Any] | Range] = {}
         self.fixed: dict[str, Any] = {}
-        conditioned = {key.rpartition(".")[2] for key in (*defaults, *searched) if "." in key}
+        conditioned = {_name(key) for key in (*defaults, *searched) if "." in key}
         # The keys that decide which conditional ones hold are drawn first.
         for key in sorted(searched, key=lambda key: "." in key or key in conditioned):
             domain = self._checked(key, searched[key])
@@ -50,6 +57,13 @@ class Space:
                 self.fixed[key] = domain[0]
             else:
                 self.dimensions[key] = domain
+        self.declared = {key: [value] for key, value in self.fixed.items()} | self.dimensions
+        self.unsearched = {key: reason for key in self.dimensions if (reason := self._always_idle(key))}
+        acting = [key for key in self.dimensions if key not in self.unsearched]
+        # Likewise a key is drawn after those that decide whether it acts.
+        waits = {key: bool(self._deciding(key) & set(map(_name, acting[place:]))) for place, key in enumerate(acting)}
+        self.dimensions = {key: self.dimensions[key] for key in sorted(acting, key=waits.__getitem__)}
+        self._check: Callable[[Settings], object] = lambda settings: None
 
     @classmethod
     def read(
@@ -72,10 +86,36 @@ class Space:
 
     def expanding(self, key: str, word: str, meanings: Sequence[Any]) -> "Space":
         """This space, with `word` among the choices of `key` standing for all of `meanings`."""
-        searched: dict[str, Any] = {name: [value] for name, value in self.fixed.items()} | self.dimensions
+        searched: dict[str, Any] = dict(self.declared)
         if key in searched:
             searched[key] = [one for choice in searched[key] for one in (meanings if choice == word else [choice])]
-        return Space(self.defaults, searched, self.identifying)
+        return self._with(searched, self.idle)
+
+    def fixing(self, changes: Settings) -> "Space":
+        """This space with those settings fixed, and without the dimensions that then cannot act."""
+        others = {key: domain for key, domain in self.declared.items() if _name(key) not in changes}
+        return self._with(others | {key: [value] for key, value in changes.items()}, self.idle)
+
+    def acting(self, idle: Sequence[Idle]) -> "Space":
+        """This space under those rules. It is refused if nothing that it was to search can act."""
+        space = self._with(self.declared, idle)
+        if space.unsearched and not space.dimensions:
+            raise InputError(
+                f"Nothing in the space can change the model. {' '.join(space.notes)} Search another setting."
+            )
+        return space
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{key} is not searched: it has no effect {reason}." for key, reason in self.unsearched.items()]
+
+    def allows(self, params: Settings) -> bool:
+        """Whether the model takes this point, which may lie outside the space, as far as `check` was told."""
+        try:
+            self._check(self.settings(params))
+        except InputError:
+            return False
+        return True
 
     def choices(self, key: str) -> list[Any]:
         """The values that a setting which is not a range can take."""
@@ -91,7 +131,7 @@ class Space:
         for layer in layers:
             for key in sorted(layer, key=lambda key: "." in key):
                 if _holds(key, chosen):
-                    settings[key.rpartition(".")[2]] = layer[key]
+                    settings[_name(key)] = layer[key]
         return settings
 
     def default_settings(self, like: Settings) -> dict[str, Any]:
@@ -109,7 +149,7 @@ class Space:
         """The defaults' searched values, if the space includes them."""
         default = self.default_settings(self.settings({}))
 
-        params = self.draw(lambda key, domain: default.get(key.rpartition(".")[2]))
+        params = self.draw(lambda key, domain: default.get(_name(key)))
         for key, value in params.items():
             domain = self.dimensions[key]
             if value not in domain or (
@@ -135,7 +175,7 @@ class Space:
 
     def check(self, check: Callable[[Settings], object]) -> None:
         """Show `check` each choice and each range's ends, so that a bad value is refused before training."""
-        ends = {key: [one.low, one.high] if isinstance(one, Range) else one for key, one in self.dimensions.items()}
+        self._check, ends = check, {key: _ends(domain) for key, domain in self.declared.items()}
         first = {key: values[0] for key, values in ends.items()}
 
         def varied(params: dict[str, Any], conditional: bool) -> list[dict[str, Any]]:
@@ -149,12 +189,41 @@ class Space:
                 check(self.settings(params))
 
     def as_json(self) -> dict[str, Any]:
-        return self.fixed | {
-            key: asdict(one) if isinstance(one, Range) else one for key, one in self.dimensions.items()
-        }
+        return {key: asdict(one) if isinstance(one, Range) else one for key, one in self.declared.items()} | self.fixed
+
+    def _with(self, searched: Mapping[str, Any], idle: Sequence[Idle]) -> "Space":
+        space = type(self)(self.defaults, searched, self.identifying, idle)
+        space._check = self._check
+        return space
+
+    def _deciding(self, key: str) -> set[str]:
+        return {name for rule in self.idle if _name(key) in rule.settings for name in rule.given}
+
+    def _why_idle(self, key: str, params: Settings) -> str:
+        rules = [rule for rule in self.idle if _name(key) in rule.settings]
+        settings = self.settings(params) if rules else {}
+        return next((rule.reason for rule in rules if rule.when(*(settings[name] for name in rule.given))), "")
+
+    def _always_idle(self, key: str) -> str:
+        deciding = self._deciding(key)
+        # Conditional keys hold or not by other choices, such as the backbone.
+        conditional = any("." in other and _name(other) in deciding for other in (*self.declared, *self.defaults))
+        keys = [
+            other
+            for other in self.dimensions
+            if _name(other) in deciding or (conditional and other in self.identifying)
+        ]
+        reasons = []
+        for values in itertools.product(*(_ends(self.dimensions[other]) for other in keys)):
+            if not (reason := self._why_idle(key, dict(zip(keys, values, strict=True)))):
+                return ""
+            reasons.append(reason)
+        return reasons[0]
 
     def _matters(self, key: str, params: Settings) -> bool:
         """Whether `key` changes the settings, given the values drawn before it. Distinct points then differ."""
+        if self._why_idle(key, params):
+            return False
         chosen = self.defaults | self.fixed | dict(params)
         conditional = [other for other in (*self.fixed, *self.dimensions) if "." in other and _holds(other, chosen)]
         if "." in key:
@@ -166,7 +235,7 @@ class Space:
 
     def _checked(self, key: str, domain: Any) -> list[Any] | Range:
         """`domain` as choices or a range, in the type of the key's default. None is a choice for any key."""
-        plain = {known.rpartition(".")[2]: value for known, value in self.defaults.items()}
+        plain = {_name(known): value for known, value in self.defaults.items()}
         condition, _, name = key.rpartition(".")
         conditions = {"", *(known.rpartition(".")[0] for known in self.defaults)}
         if name not in plain or condition not in conditions:
@@ -207,6 +276,14 @@ class Space:
                 f"The range of {key} runs from {low} to {high}; low must be below high, and above 0 with log."
             )
         return Range(low, high, domain.log)
+
+
+def _name(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _ends(domain: list[Any] | Range) -> list[Any]:
+    return [domain.low, domain.high] if isinstance(domain, Range) else domain
 
 
 def _holds(key: str, chosen: Settings) -> bool:

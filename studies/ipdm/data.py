@@ -65,7 +65,7 @@ class RecordOptions(RecordFlags, SearchOptions):
 
 def as_begun(options: RecordOptions, folder: Folder) -> RecordOptions:
     """A study from before the scores that define ADNI's diagnosis were left out goes on with them."""
-    if options.chosen_task != "ad_diagnosis" or not folder.manifest.exists() or "reading" in folder.read_manifest():
+    if options.chosen_task != "ad_diagnosis" or not folder.predates_rules:
         return options
     from ehr_models.data.adni import DIAGNOSTIC_CRITERIA
 

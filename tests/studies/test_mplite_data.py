@@ -19,8 +19,8 @@ def test_the_outcome_names_the_study_and_guides_the_history_baseline(tmp_path):
     made = study(typed, silent)
     assert made.facts["task"] == "outcome_2500"
     train = made.data.train
-    assert train.targets.labels.tolist() == [1, 1, 1, 0]
-    assert History(Setup(settings={}, train=train))._outcome_history(train).tolist() == [2, 2, 2, 0]
+    assert train.targets.labels.tolist() == [1] * 5 + [0]
+    assert History(Setup(settings={}, train=train))._outcome_history(train).tolist() == [2] * 5 + [0]
 
 
 def test_without_labs_nothing_of_theirs_is_searched(tmp_path):

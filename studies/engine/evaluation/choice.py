@@ -42,6 +42,6 @@ class Choice:
         }
 
 
-def choose(session: Session, search: Search) -> Choice:
+def choose(session: Session, search: Search, *, confirm: bool = True) -> Choice:
     """Of a search whose trials have ended."""
     return Choice(search, rank_finalists(session, search, search.options.finalists if search.study.final_seeds else 1))

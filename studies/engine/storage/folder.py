@@ -46,6 +46,11 @@ class Folder:
         """The study's name in a place that many share."""
         return f"ehr-study-{self.read_manifest()['id'] if self.manifest.exists() else 'new'}"
 
+    @property
+    def predates_rules(self) -> bool:
+        """Whether the study was begun up to 0.3.0. It goes on with the seeds, space and features that it began with."""
+        return self.manifest.exists() and "reading" not in self.read_manifest()
+
     def weights(self, run_id: str) -> Path:
         return self.kept_weights / f"{run_id}.safetensors"
 
@@ -85,7 +90,7 @@ class Folder:
 
     def check_data(self, same: bool) -> None:
         """Say so if the reason that the data is not the study's own may be ours."""
-        if not same and "reading" not in self.read_manifest():
+        if not same and self.predates_rules:
             raise InputError(
                 f"The data does not read as it did for the study {self.name!r}. {READ_OTHERWISE} "
                 "Check the data's flags, or start another study with --name."

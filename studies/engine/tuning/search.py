@@ -62,7 +62,7 @@ class Search(JobSource):
     ) -> None:
         """An `arm`'s trials are named after it, and keep no weights: only its best settings are wanted."""
         self.study, self.options, self.record, self.folder = study, options, record, folder
-        self.name, self.arm = name, arm
+        self.name, self.arm, self.shares_seed = name, arm, not folder.predates_rules
         self.objective = objective_of(study, options.objective)
         self.size = budget_of(study, options)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
@@ -179,8 +179,8 @@ class Search(JobSource):
     def _job(self, settings: Settings, label: str, params: Settings) -> Job:
         return self.study.job(
             settings,
-            # The seed follows from the settings, so a point's score does not depend on when it is tried.
-            seed_for(self.options.seed, dict(settings)),
+            # With one seed and batch order for all, trials differ by their settings alone.
+            seed_for(self.options.seed, "trial" if self.shares_seed else dict(settings)),
             key=self._key(settings),
             kind="trial",
             name=f"{self.arm}, " * bool(self.arm) + f"{label}: {describe(params)}"[:200],
