@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,11 +26,6 @@ SPACE = {
     "soft_weight": Range(1e-3, 1.0, log=True),
     "schedule": "linear",
 }
-# Most of the 14 rates are hopeless for any one model, so the search opens with those that suit the model's size.
-LIKELY_RATES = {
-    "small": {"embedded": (5e-5, 1e-4), "levels": (5e-4, 1e-4), "digits": (5e-4,)},
-    "large": {"embedded": (1e-5, 5e-5), "levels": (5e-5, 1e-5), "digits": (5e-5,)},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,34 +43,27 @@ class Options(RecordOptions):
 def study(options: Options, progress: Progress) -> Study:
     # Imported here so that --help need not wait for PyTorch.
     from ehr_models.data.table import digests_by_split
+    from ehr_models.ipdm.language_model import NO_PROMPT
     from ehr_models.ipdm.model import IPDM
+    from ehr_models.ipdm.probes import prompt_and_numbers
     from ehr_models.ipdm.rivals.baselines import BASELINES
     from studies.engine.study import Baseline, Study
     from studies.ipdm.costs import estimate_costs
     from studies.ipdm.export import export_ipdm
+    from studies.ipdm.rounds import likeliest_first, rounds
     from studies.ipdm.views import VIEWS
 
-    task = options.chosen_task
+    task, folder = options.chosen_task, Folder(options.folder)
     defaults = DEFAULTS | {"template": templates(task)[0]} | ({} if options.data else {"plm": DEMO_PLM})
     plm = str(Path(options.plm).resolve()) if options.plm and Path(options.plm).is_dir() else options.plm
     # A study goes on with the wordings that it began with, whatever a later release adds.
-    usual = SPACE | {"wording": Folder(options.folder).stored_space().get("wording", SPACE["wording"])}
+    usual = SPACE | {"wording": folder.stored_space().get("wording", SPACE["wording"])}
     space = Space.read(options.space, defaults, usual, plm=plm).expanding("template", "all", templates(task))
     space.check(check_settings)
-    space = space.acting(() if Folder(options.folder).predates_rules else IDLE)
     data = load_records(as_begun(options, Folder(options.folder)), progress)
+    space = space.acting(() if folder.predates_rules else (*IDLE, NO_PROMPT))
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
     costs = estimate_costs(space, data, options, options.epochs or epochs)
-    opening = {key: defaults[key] for key in ("template", "hard_cap", "soft_weight")}
-    first = [
-        opening | {"lr": lr, "wording": wording}
-        for wording, rates in LIKELY_RATES[costs.size].items()
-        for lr in rates
-        if wording in space.choices("wording") and not options.space
-    ]
-    if options.sampler == "grid" and options.prune:  # a trial can fall behind only those that came before it
-        likeliest = LIKELY_RATES[costs.size]["levels"][0]
-        first = sorted(space.grid() or [], key=lambda point: abs(math.log(space.settings(point)["lr"] / likeliest)))
     return Study(
         model="IPDM",
         build=IPDM,
@@ -85,7 +72,9 @@ def study(options: Options, progress: Progress) -> Study:
         trials=trials,
         epochs=epochs,
         final_seeds=final_seeds,
-        first=first,
+        rounds=() if options.space or folder.predates_rules else rounds(task, costs.size),
+        first=likeliest_first(space, costs.size) if options.sampler == "grid" and options.prune else (),
+        parts=prompt_and_numbers,
         notes=[*space.notes, *costs.notes],
         forecast=costs.forecast,
         weight_bytes=costs.weight_bytes,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ehr_models.errors import InputError
 from ehr_models.ipdm.settings import HEADS
+from ehr_models.protocol import Idle
 
 _BERT_LAYOUT = ("bert", "electra", "roberta", "xlm-roberta", "camembert")
 _REMEDY = (
@@ -51,6 +52,11 @@ def load_language_model(plm: str, head: str) -> LanguageModel:
     raise InputError(
         f'The checkpoint {plm} has no pretrained {head} head. Set head to "auto", or choose another --plm.'
     )
+
+
+NO_PROMPT = Idle(
+    ("template",), ("plm", "head"), lambda plm, head: load_language_model(plm, head).head == "cls", "with the cls head"
+)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Looking inside an IPDM of one expert: what its head reads, and what it makes of features that it never saw.
+"""Looking inside an IPDM: which inputs it goes by, what one expert's head reads, and what it makes of new features.
 
 Shapes: R resamples, S samples, H hidden width.
 """
@@ -18,6 +18,17 @@ from ehr_models.ipdm.prompts import Prompts, encode
 from ehr_models.metrics import Targets
 
 FLOOR = 1e-5  # the paper's, which keeps logarithms finite
+
+
+def prompt_and_numbers(model: Predictor, split: Records) -> dict[str, np.ndarray]:
+    """Predictions from a sample's prompt with another's numbers, and the reverse.
+
+    The numbers reach the gate and the record vector, and the language model reads the prompt.
+    """
+    other_S, chance_S = (np.random.RandomState(seed).permutation(len(split.values)) for seed in (0, 1))
+    swapped, prompts = replace(split, values=split.values[other_S]), model.description.prompts(split)
+    mixed_SC = model.for_each(swapped, prompts, lambda batch: model.network(batch).double().softmax(1))
+    return {"prompt": mixed_SC, "numbers": mixed_SC[other_S.argsort()], "neither": mixed_SC[chance_S]}
 
 
 def _hidden(model: Predictor, batch: Batch) -> Tensor:

@@ -41,7 +41,6 @@ DEFAULTS = PAPER | {"embedded.record_lr": Config.record_lr}
 IDLE = (
     Idle(("hard_cap", "soft_weight", "gate_speed"), ("experts",), lambda experts: experts == 1, "with one expert"),
     Idle(("hard_cap",), ("top_k", "experts"), operator.eq, "when top_k equals experts"),
-    Idle(("template",), ("head",), lambda head: head == "cls", "with the cls head"),
 )
 
 Rule = tuple[Callable[[Any], bool], str]

@@ -26,6 +26,7 @@ from ehr_models.protocol import Settings
 from ehr_models.ragged import Ragged
 
 PATIENTS_PER_JUDGE, MOST_JUDGES = 8, 1024
+CORRECTIONS = ("lift", "backbone", "labs")
 TRUST_ROUNDS, TRUST_PENALTY = 3, 1
 # Adam moves a rare code's weights as fast as a common one's. An output with this many cases learns at half speed.
 HALF_SPEED_CASES = 100
@@ -103,6 +104,9 @@ class HistoryNetwork(Network):
                 logits_JO.addcmul_(correction_JO, better - trust)
                 trust.copy_(better)
         self.trust_K *= cross_entropies(logits_JO, judges).sum() < cross_entropies(start_JO, judges).sum()
+
+    def curves(self) -> dict[str, Tensor]:
+        return {f"trust_{name}": trust for name, trust in zip(CORRECTIONS, self.trust_K.clone(), strict=False)}
 
     def ranking_scores(self, logits_BO: Tensor, batch: Batch, split: Histories) -> Tensor:
         """The patient's own codes that the vocabulary lacks are ranked too, under their numbers in `split`."""

@@ -35,7 +35,7 @@ class MPLite(Predictor, Fitting):
     def train_epoch(self, epoch: int) -> Scores:
         scores = super().train_epoch(epoch)
         self.network.settle(self.training_labs)
-        return scores
+        return {**scores, **self.network.curves()}
 
     def weights(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in super().weights().items() if not name.startswith("backbone.scaffold.")}

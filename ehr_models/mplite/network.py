@@ -48,6 +48,10 @@ class Network(nn.Module):
         """Called after each epoch, with the training patients' h."""
         self.backbone.settle()
 
+    def curves(self) -> dict[str, Tensor]:
+        """What is worth following from epoch to epoch, beside the loss."""
+        return {}
+
     def ranking_scores(self, logits_BO: Tensor, batch: Batch, split: Histories) -> Tensor:
         """What codes are ranked by, for a batch of consecutive samples of `split`."""
         return logits_BO

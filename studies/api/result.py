@@ -119,4 +119,7 @@ class Result:
 
 def load(path: str | os.PathLike[str]) -> Result:
     """The study in this folder, which may still be running."""
-    return Result(Path(path).expanduser().resolve())
+    result = Result(Path(path).expanduser().resolve())
+    if doubt := Folder(result.path).doubt_about_labels():
+        warnings.warn(doubt, stacklevel=2)
+    return result

@@ -11,7 +11,7 @@ from ehr_models.protocol import Build, Settings
 from studies.engine.options import RunOptions
 
 State = Literal["running", "complete", "pruned", "diverged", "failed", "cancelled"]
-KINDS = ("trial", "finalist", "final")
+KINDS = ("trial", "finalist", "confirmation", "final")
 SortKey = tuple[float, float]
 # An epoch's "time" (seconds since 1970), its "seconds", and its "train_..." and "valid_..." scores.
 Epoch = dict[str, float]

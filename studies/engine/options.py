@@ -140,6 +140,8 @@ class SearchOptions(RunOptions):
     """The validation metric to choose by, or loss. Default: the task's first, such as auroc."""
     finalists: int = limited(3, 1, MOST_SEEDS)
     """How many leading trials are rerun over more seeds before the winner is chosen."""
+    confirm: bool = True
+    """Train the winner again beside a variant for each searched setting, to find which of them matter."""
     final_seeds: int | None = limited(None, 0, MOST_SEEDS)
     """Seeds for the winner's and the baselines' test scores (default 5). 0 leaves the test split alone."""
     dry_run: bool = False

@@ -278,6 +278,10 @@ class Space:
         return Range(low, high, domain.log)
 
 
+def is_ordered(domain: list[Any] | Range) -> bool:
+    return isinstance(domain, Range) or all(type(one) in (int, float) for one in domain)
+
+
 def _name(key: str) -> str:
     return key.rpartition(".")[2]
 

@@ -45,6 +45,14 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Round:
+    """A part of a search that tries some settings around the leader of the rounds before it."""
+
+    weight: int  # its share of the trials
+    changes: Callable[[Settings], Sequence[Settings]]  # to the leader's searched values, the most telling first
+
+
+@dataclass(frozen=True)
 class Baseline:
     """A model that is scored beside the winner: the winner with `changes`, or another `build`."""
 
@@ -65,6 +73,7 @@ class Study:
     epochs: int = 20
     final_seeds: int = 5
     first: Sequence[Settings] = ()  # points to try right after the defaults, or at the start of a grid
+    rounds: Sequence[Round] = ()  # in place of the default sampler, which takes over when they have no more points
     defaults_from: str = ""  # whose setting the defaults are, such as "paper"
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     stage: Callable[[Settings], Stage | None] = lambda settings: None
@@ -76,6 +85,8 @@ class Study:
     export_bytes: int = 0  # what a saved model holds beside them, such as a language model
     export: Callable[[Settings, Path, Path], None] | None = None  # saves settings and weights as a model in a folder
     row_digests: Mapping[str, np.ndarray] = field(default_factory=dict)  # by split, for `predict` to know rows again
+    # From a model and a split, what it predicts with only some of its inputs. The confirmation scores each.
+    parts: Callable[[Any, Any], Mapping[str, Any]] | None = None
     views: Sequence[View] = ()  # the report's sections that are particular to this model
 
     @property

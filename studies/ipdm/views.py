@@ -6,11 +6,11 @@ import numpy as np
 
 from studies.engine.report.content import Cell, Figure, Panel, Section, Series, Table
 from studies.engine.report.evidence import Evidence
+from studies.engine.report.sections.findings import finding_sentence
 from studies.engine.report.sections.training_checks import curve
-from studies.engine.report.words import number
+from studies.engine.report.words import metric_name, number
 
 MOST_TEMPLATES = 12
-FAST_GATE = 0.005
 STARVED = 0.25  # of an even share
 
 
@@ -21,13 +21,12 @@ def templates(evidence: Evidence) -> Section | None:
     rows: list[list[Cell]] = [
         [runs[0].settings["template"], len(runs), evidence.score(runs[0])] for runs in groups.values()
     ]
-    worst = number(evidence.score([*groups.values()][-1][0]))
     return Section(
         "Templates",
-        f"Among {len(groups)} templates, {evidence.lead(groups)}" + f"; the last has {worst}" * (len(groups) > 2) + ".",
+        f"The trials used {len(groups)} templates. {finding_sentence(evidence, 'template')}",
         [Figure("templates", [evidence.rows_panel(dict(islice(groups.items(), MOST_TEMPLATES)))])],
         [Table("templates", ["template", "trials", f"best {evidence.score_name}"], rows, MOST_TEMPLATES)],
-        "The trials' other settings differ too, so a template that was tried once may only have met a poor rate.",
+        "Each score is one seed's, and a pruned trial's is from its first epochs. The order is partly luck.",
     )
 
 
@@ -53,35 +52,28 @@ def expert_load(evidence: Evidence) -> Section:
     )
 
 
-def gate(evidence: Evidence) -> Section | None:
-    """A gate that learns quickly becomes a logistic regression on the record, whatever the experts say."""
-    settings = evidence.winner.settings
-    rate = settings["lr"] * settings["gate_speed"]
-    if settings["experts"] == 1 or rate < FAST_GATE:
+def credit(evidence: Evidence) -> Section | None:
+    """A quick gate is a logistic regression on the record, and the record vector is a network on it."""
+    scores, settings = evidence.summary.get("confirmation", {}), evidence.winner.settings
+    others = ["the gate"] * (settings["experts"] > 1) + ["the record vector"] * (settings["wording"] == "embedded")
+    if "prompt" not in scores or not others:
         return None
+    whole, prompt, numbers, neither = (scores[name] for name in ("valid", "prompt", "numbers", "neither"))
+    # Shapley's value: the mean of what the prompt adds alone, and what it adds to the numbers.
+    share = float(np.clip((prompt - neither + whole - numbers) / (2 * (whole - neither)), 0, 1))
+    name, rest = metric_name(scores["metric"]), " and ".join(others)
+    rows: list[list[Cell]] = [["both", whole], ["the prompt", prompt], ["the numbers", numbers], ["neither", neither]]
     return Section(
-        "The gate",
-        f"The {evidence.role}'s gate learns at a rate of {rate:g}, fast enough to classify the numeric record itself.",
-        advice="Do not credit the language model with this score: the gate may be doing the work. Compare the baseline "
-        '"one expert", and search with experts = 1 to measure the language model alone.',
+        "What the winner goes by",
+        f"Of the winner's {name} above chance, {share:.0%} is from the language model's prompt, and {1 - share:.0%} "
+        f"from the numbers that go to {rest}: it scores {number(prompt)} with the prompt alone, and {number(numbers)} "
+        "with the numbers alone.",
+        tables=[Table("credit", ["the patient's own inputs", f"validation {name}"], rows)],
+        caption="The winner over fresh seeds. An input is taken away by giving each patient another's, so this shows "
+        "what the model uses, and not what another could learn without it.",
+        advice=f"Do not credit the language model with this score: most of it is from {rest}. IPDM as the paper has it "
+        'has no wording "embedded", and the baseline "one expert" has no gate.' * (share < 0.5),
     )
 
 
-def record_vector(evidence: Evidence) -> Section | None:
-    groups = evidence.grouped(lambda run: "embedded" if run.settings["wording"] == "embedded" else "text alone")
-    if evidence.winner.settings["wording"] != "embedded":
-        return None
-    text = (
-        f"; the best trial on text alone has {number(evidence.score(runs[0]))}"
-        if (runs := groups.get("text alone"))
-        else ""
-    )
-    return Section(
-        "The record vector",
-        f"The {evidence.role} is also given the record's numbers as a vector, which the paper's IPDM is not{text}.",
-        advice="Do not credit the prompt with this score: the record vector may be doing the work. To measure IPDM as "
-        'the paper has it, search without the wording "embedded".',
-    )
-
-
-VIEWS = (templates, expert_load, gate, record_vector)
+VIEWS = (credit, templates, expert_load)

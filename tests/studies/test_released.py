@@ -7,6 +7,9 @@ import tarfile
 import pandas as pd
 import pytest
 
+import studies
+from ehr_models.errors import InputError
+from studies.commands import predict, status
 from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record
 from tests import servers
@@ -52,7 +55,8 @@ def test_it_is_extended_without_training_anything_again(home, study):
     now = in_mlflow(home, folder)
     assert set(logged) < set(now) and [name for name, _ in now] == sorted(["study", *after])
     # Its files were known for the product's own, so they were replaced, and not set aside as the user's.
-    assert exports <= set(folder.published()) and not list(folder.path.rglob("*.yours*"))
+    dropped = {path for path in exports if path.stem in ("isolation", "importance")}
+    assert exports - dropped <= set(folder.published()) and not list(folder.path.rglob("*.yours*"))
 
 
 @pytest.mark.parametrize(("study", "data"), released.PREDICTED.items())
@@ -72,6 +76,20 @@ def test_its_winner_is_trained_again_from_its_mlflow_id(home, study):
     recorded, now = next(map(float, line.split()[1:]) for line in shown.splitlines() if line.startswith("  loss "))
     # Another kind of processor rounds otherwise.
     assert recorded == round(best["valid"]["loss"], 6) and now == pytest.approx(recorded, rel=2e-3)
+
+
+def test_a_study_and_a_model_with_the_earlier_labels_open_and_say_so(home, capsys):
+    folder = Folder(home / "runs/mplite")
+    for path in (folder.summary, folder.model / "trained/facts.json"):
+        path.write_text(path.read_text().replace("plain tables", "MIMIC-IV"))
+    status.show(status.Options(out=home / "runs"))
+    predict.predict(predict.Options(model=str(folder.path), data=home / "visits", out=home / "new.csv"))
+    assert capsys.readouterr().out.count("WRONG LABELS") == 2
+    with pytest.warns(UserWarning, match="WRONG LABELS"):
+        assert studies.load(folder.path).best_params
+    identity = folder.read_manifest()["identity"]
+    with pytest.raises(InputError, match=r"before release 0\.4\.0"):
+        folder.claim(identity | {"data_fingerprint": "mended"})
 
 
 def test_a_new_server_gets_its_results_and_none_of_the_users_files(home):

@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
-from studies.ipdm.views import expert_load, gate, templates
-from studies.mplite.views import decay_schedules
+from studies.ipdm.views import credit, expert_load, templates
+from studies.mplite.views import decay_schedules, trust
 from tests.studies.made_up import evidence_of, trial
 
 
@@ -9,7 +11,7 @@ def test_each_decay_is_drawn_with_its_best_trials_rates():
     tried = [("step", 0.1, 0.6), ("linear", 0.4, 0.9), ("linear", 0.2, 0.7)]
     trials = [trial({"lr_decay": decay, "lr": lr, "final_lr": 0.1}, score) for decay, lr, score in tried]
     section = decay_schedules(evidence_of({}, trials))
-    assert "0.900 with linear decay (best of 2), then 0.600 with step decay" in section.finding
+    assert "cannot tell an effect from luck" in section.finding
     assert section.figures[0].panels[0].series[0].y == pytest.approx([0.4, 0.3, 0.2, 0.1])
 
 
@@ -27,7 +29,16 @@ def test_an_idle_expert_is_flagged(load, starved):
     assert bool(section.advice) == starved
 
 
-@pytest.mark.parametrize(("lr", "experts", "flagged"), [(0.05, 2, True), (0.05, 1, False), (5e-4, 2, False)])
-def test_a_gate_that_may_classify_is_flagged(lr, experts, flagged):
-    run = trial({"lr": lr, "gate_speed": 1.0, "experts": experts}, 0.8)
-    assert bool(gate(evidence_of({}, [run]))) == flagged
+@pytest.mark.parametrize(("prompt", "numbers", "share"), [(0.5, 0.8, "0%"), (0.8, 0.5, "100%"), (0.7, 0.7, "50%")])
+def test_the_score_is_shared_between_the_prompt_and_the_numbers(prompt, numbers, share):
+    evidence = evidence_of({}, [trial({"wording": "embedded", "experts": 2}, 0.8)])
+    scores = {"metric": "auroc", "valid": 0.8, "prompt": prompt, "numbers": numbers, "neither": 0.5}
+    section = credit(replace(evidence, summary={"best": {"run": "trial-0"}, "confirmation": scores}))
+    assert f"chance, {share} is from the language model" in section.finding
+    assert bool(section.advice) == (share == "0%")
+
+
+@pytest.mark.parametrize("backbone", [0.0, 0.4])
+def test_a_history_head_that_trusts_nothing_is_flagged(backbone):
+    section = trust(evidence_of({}, [trial({}, 0.8, train_trust_lift=0.0, train_trust_backbone=backbone)]))
+    assert (f"{backbone:.2f} in the backbone" in section.finding, bool(section.advice)) == (True, not backbone)

@@ -87,6 +87,7 @@ class Coin(Untrained):
 
 @dataclass(frozen=True, kw_only=True)
 class Options(SearchOptions):
+    confirm: bool = False  # most tests are of other things
     pause: float | None = None
     """Seconds that each epoch sleeps."""
 

@@ -10,7 +10,7 @@ from ehr_models.metrics import ClassTargets
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.content import Page, Section
 from studies.engine.report.evidence import Evidence
-from studies.engine.report.sections import binary, scores, space_checks, training_checks
+from studies.engine.report.sections import binary, findings, scores, space_checks, training_checks
 from studies.engine.report.sections.subgroups import subgroups
 from studies.engine.report.verdict import headline_metric, verdict
 from studies.engine.report.words import counted, number, settings_text
@@ -23,12 +23,11 @@ from studies.engine.tuning.search import Search
 FIRST_REFRESH_SECONDS = 30
 REFRESH_SHARE = 0.02  # of the driver's time
 CHECKS: tuple[View, ...] = (
+    findings.findings,
     scores.seeds,
     space_checks.slices,
     training_checks.curves,
     training_checks.budget,
-    space_checks.isolation,
-    space_checks.importance,
 )
 ACCOUNTS: tuple[View, ...] = (training_checks.accounting, training_checks.time_spent, scores.settings)
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any
 READING = 2  # the version of the rules by which data is read. What was stored up to 0.3.0 names none.
 READ_OTHERWISE = (
     "It was begun before release 0.4.0, which mended how data is read, so the same files may now give other labels, "
-    "features or splits. Its results still open, but cannot be added to. See the changelog."
+    "features or splits. Its results still open, but other data cannot be added to them. See the changelog."
 )
 RESULTS = ("summary.json", "report.html", "verdict.md", "exports/table.md")
 MODEL_FILES = (

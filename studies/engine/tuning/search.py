@@ -23,6 +23,7 @@ from studies.engine.space import LARGEST_GRID, Range
 from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record, Run, leaders
 from studies.engine.study import Study
+from studies.engine.tuning.rounds import due_points
 
 RANDOM_START = 6  # trials before TPE models the results
 KEPT_WEIGHTS = 3
@@ -88,17 +89,20 @@ class Search(JobSource):
         self.grid = deque(grid)
         first = [*([default] if default and options.sampler != "grid" else []), *study.first]
         self.opening = deque([] if isinstance(options.sampler, EXHAUSTIVE_SAMPLERS) else first)
+        self._due: tuple[object, list[Settings] | None] = None, None
         self.opening.extendleft(run.params for run in too_slow)
 
     @property
     def remaining(self) -> int:
         late = bool(self.runs) and time.monotonic() >= self.deadline
-        return len(self.interrupted) + (0 if late else self.size - len(self.runs))
+        room, due = 0 if late else self.size - len(self.runs), self._due_in_round()
+        return len(self.interrupted) + (room if due is None else min(room, len(due)))
 
     @property
     def offered(self) -> int:
         """Over a third of the trials at once would leave a sampler little to learn from, or overrun --timeout."""
-        if not self.remaining or (self.options.sampler in ("random", "grid") and self.deadline == math.inf):
+        planned = self.options.sampler in ("random", "grid") or self._due_in_round() is not None
+        if not self.remaining or (planned and self.deadline == math.inf):
             return self.remaining
         room = math.ceil(self.size / 3) - sum(run.state == "running" for run in self.runs)
         at_random = RANDOM_START - len(self.runs) if self.deadline == math.inf else 0
@@ -135,6 +139,7 @@ class Search(JobSource):
         repeats = 0
         while True:
             self._enqueue(self.opening)
+            self._enqueue(deque(self._due_in_round() or ()))
             sampler = "random" if repeats else self.options.sampler
             if sampler in ("random", "grid"):
                 self._enqueue(self.grid)
@@ -150,6 +155,14 @@ class Search(JobSource):
                 self.optuna.tell(trial, earlier.valid[self.objective])
             else:
                 self.optuna.tell(trial, state=TrialState.PRUNED)
+
+    def _due_in_round(self) -> list[Settings] | None:
+        """The untried points of the round under way, which the next waits for. None once the rounds are over."""
+        if self.study.rounds and self.options.sampler == "tpe":
+            state = len(self.runs), sum(run.state == "running" for run in self.runs)
+            if self._due[0] != state:
+                self._due = state, due_points(self.study, self.size, lambda point: self.tried.get(self._key(point)))
+        return self._due[1]
 
     def _sampler(self, chosen: Any) -> optuna.samplers.BaseSampler:
         # Seeded by the trial's number, so that a resumed search does not start its sequence again.

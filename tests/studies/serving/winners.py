@@ -102,7 +102,7 @@ class Done:
 
 
 def search(script, out, *, mlflow=False, describe=None, **flags):
-    flags = {"trials": 2, "epochs": 2, "final_seeds": 1, "finalists": 1} | flags
+    flags = {"trials": 2, "epochs": 2, "final_seeds": 1, "finalists": 1, "confirm": False} | flags
     options, threads = script.Options(out=out, **flags), torch.get_num_threads()
     torch.set_num_threads(1)  # as a worker has
     try:

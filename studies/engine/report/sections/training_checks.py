@@ -13,7 +13,7 @@ from studies.engine.storage.record import Run, count_states
 LEADERS_COLOURS = (1, 0, 2)
 NOTICEABLE = 0.002  # a change in a score
 TOO_MANY_LOST = 0.2
-KINDS = {"trial": "trials", "finalist": "finalists' reruns", "final": "final seeds"}
+KINDS = {"trial": "trials", "finalist": "finalists' reruns", "confirmation": "confirmations", "final": "final seeds"}
 
 
 def curve(run: Run, name: str) -> np.ndarray:

@@ -1,10 +1,12 @@
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from ehr_models.errors import InputError
 from studies.engine.report.figures import draw
-from studies.engine.report.sections.space_checks import edge_of, importance, isolation, slices
+from studies.engine.report.sections.space_checks import edge_of, slices
 from studies.engine.report.sections.training_checks import accounting, budget, curve_flags
 from studies.engine.space import Range
 from tests.studies.made_up import evidence_of, trial
@@ -34,8 +36,27 @@ def test_a_winner_at_an_edge_is_flagged_and_diverged_trials_are_marked(objective
     trials = [trial({"x": x}, x, objective=objective) for x in (0.02, 0.5, 0.99)]
     section = slices(evidence_of({"x": UNIT}, [*trials, trial({"x": 0.7}, np.nan, "diverged", objective)]))
     assert f"the {edge} edge of x" in section.finding
-    assert section.advice
     assert section.figures[0].panels[0].series[-1].x == [0.7]
+
+
+@pytest.mark.parametrize(
+    ("finding", "effect", "highest", "advised"),
+    [
+        ("matters", 0.1, 2, True),
+        ("matters", -0.1, 2, False),
+        ("matters", 0.1, 1, False),
+        ("too little evidence", 0.1, 2, False),
+    ],
+)
+def test_a_wider_range_is_advised_only_for_a_setting_that_matters_and_has_room(finding, effect, highest, advised):
+    def check(settings):
+        if settings["x"] > highest:
+            raise InputError("x is too high.")
+
+    evidence = evidence_of({"x": UNIT}, [trial({"x": 0.99}, 0.9)])
+    evidence.study.space.check(check)
+    summary = {"best": {"run": "trial-0"}, "findings": {"x": {"finding": finding, "effect": {"mean": effect}}}}
+    assert bool(slices(replace(evidence, summary=summary)).advice) == advised
 
 
 @pytest.mark.parametrize(
@@ -57,26 +78,6 @@ def test_more_trials_are_advised_only_while_the_best_score_rises_and_points_rema
     assert "--trials 18" in budget(evidence_of({"x": UNIT}, rising)).advice
     assert not budget(evidence_of({"x": UNIT}, rising[::-1])).advice
     assert "whole space" in budget(evidence_of({"x": [run.params["x"] for run in rising]}, rising)).finding
-
-
-def test_isolation_compares_each_values_best_and_admits_unequal_tuning():
-    scores = [("on", 0.6), ("on", 0.9), ("on", 0.5), ("off", 0.8)]
-    finding = isolation(evidence_of({"labs": ["off", "on"]}, [trial({"labs": k}, v) for k, v in scores])).finding
-    assert "0.900 with on (best of 3), then 0.800 with off (best of 1), but" in finding
-
-
-@pytest.mark.parametrize("objective", ["auroc", "loss"])
-@pytest.mark.parametrize("planted", "abc")
-def test_importance_finds_a_planted_effect(planted, objective):
-    random = np.random.default_rng(0)
-    points = [dict(zip("abc", one, strict=True)) for one in random.uniform(0.01, 1, (200, 3)).tolist()]
-    trials = [trial(point, point[planted] + random.normal(0, 0.03), objective=objective) for point in points]
-    section = importance(evidence_of(dict.fromkeys("abc", UNIT), trials))
-    assert f"Over 200 trials, the best quarter differ most from the rest in {planted}," in section.finding
-    assert section.figures[0].panels[0].series[0].x[0] > 80
-    tied = [trial(point, 0.5) for point in points]
-    assert "too many tie" in importance(evidence_of(dict.fromkeys("abc", UNIT), tied)).finding
-    assert "too early" in importance(evidence_of(dict.fromkeys("abc", UNIT), trials[:5])).finding
 
 
 def test_accounting_counts_every_state_and_publishes_no_error_text():
@@ -101,13 +102,8 @@ def test_conditional_settings_and_equal_scores_can_be_drawn():
     sizes = slices(evidence).figures[0].panels[1]
     assert sorted({x for series in sizes.series for x in series.x}) == [2, 4, 6, 8, 10, 12]
     assert {y for series in sizes.series for y in series.y} == {0.5}
-    assert sorted(isolation(evidence).tables[0].rows) == [["a", 6, 6, 0.5], ["b", 6, 6, 0.5]]
-    unequal = [trial(run.params, 0.5 + run.params.get("a.size", 0) / 100) for run in trials]
-    ranking = importance(evidence_of({"net": ["a", "b"], "a.size": Range(1, 12, log=True)}, unequal))
-    assert set(ranking.figures[0].panels[0].y_names) == {"net", "a.size"}
     for check, labels in {
         slices: {"net", "a", "b", "a.size", "0.50"},
-        isolation: {"a", "b", "0.50"},
         budget: {"best so far", "0.50"},
     }.items():
         svg = ElementTree.fromstring(draw(check(evidence).figures[0], ["svg"])["svg"])
