@@ -17,6 +17,8 @@ from ehr_models.data.adni_synthetic import write_adni
 from ehr_models.data.icu_synthetic import write_icu
 from ehr_models.data.synthetic import write_mimic
 from ehr_models.data.table import load_table
+from ehr_models.data.visits.description import read_description
+from ehr_models.data.visits.plain_columns import ROLE_NAMES, SEVERAL
 from studies import cli
 from studies.ipdm.experiments.options import FULL, REDUCED
 from tests.ehr_models.ipdm.miniature import SMALL, save_model
@@ -51,7 +53,7 @@ ONLY_PARSED = {
     r"^ehr-study mplite-table$": "the whole demo; see tests/studies/test_mplite_table.py",
     r"^ehr-study ipdm-experiments(?!.* --experiment )": "all eleven; see tests/studies/test_ipdm_experiments.py",
 }
-SEARCH = "--trials 1 --epochs 1 --finalists 1 --final-seeds 1"
+SEARCH = "--trials 1 --epochs 1 --finalists 1 --final-seeds 1 --no-confirm"
 BUDGETS = {
     "mplite-search": SEARCH,
     "ipdm-search": f"{SEARCH} --final-seeds 0",
@@ -154,6 +156,9 @@ def run_python(text):
 
 def read_toml(text, out):
     (file := out / "example.toml").write_text(text)
+    if "[visits]" in text:  # test_exports.py reads tables by each of its keys
+        assert read_description(file, ROLE_NAMES, SEVERAL).of("visits")["file"]
+        return
     if "[sets]" in text:
         flags = "ipdm-search --data ADNIMERGE.csv --features"
     else:

@@ -96,7 +96,7 @@ def next_visit_data(
         raise InputError(
             f"The cohort is too small to split: of {len(timelines.patients):,} patients, {returning.sum():,} have two "
             f"or more admissions that count, and {(returning & coded).sum():,} of those have a diagnosis in each. "
-            f"Use data with at least {FEWEST_PATIENTS} such patients."
+            f"Use data with at least {FEWEST_PATIENTS} such patients. {' '.join(source.notes)}".strip()
         )
     splits = _split(timelines, returning & coded, source, split_seed, split_file)
     members = [np.flatnonzero(returning & coded & (splits == split)) for split in range(len(SPLITS))]

@@ -27,7 +27,7 @@ class Header:
 
 def fold(text: str) -> str:
     """What is left of a value when letter case and a closing full stop do not count."""
-    return unicodedata.normalize("NFKC", text).strip().casefold().removesuffix(".")
+    return unicodedata.normalize("NFKC", text).replace("\0", "").strip().casefold().removesuffix(".")
 
 
 def column_key(name: str) -> str:
@@ -38,10 +38,12 @@ def column_key(name: str) -> str:
 def identifier(text: str) -> str:
     """One spelling for an identifier that may have passed through a spreadsheet, or R, in one file but not in another.
 
-    >>> [identifier(text) for text in ("007", "7.0", "P007", "1e+05", "1.25E+02", "1.25E+11")]
-    ['7', '7', 'P007', '100000', '125', '1.25E+11']
+    >>> [identifier(text) for text in ("007", "7.0", "P007", "1e+05", "1.25E+02", "1.25E+11", "12,000")]
+    ['7', '7', 'P007', '100000', '125', '1.25E+11', '12000']
     """
-    text = unicodedata.normalize("NFKC", text)
+    text = unicodedata.normalize("NFKC", text).rstrip("\0")
+    if re.fullmatch(r"[1-9][0-9]{0,2}([, '][0-9]{3})+", text):
+        return re.sub("[, ']", "", text)
     power = re.fullmatch(r"[1-9](?:\.([0-9]+))?([eE])\+([01]?[0-9])", text)
     if power and (len(power[1]) >= int(power[3]) if power[1] else power[2] == "e"):  # no digit has been rounded away
         text = repr(float(text))

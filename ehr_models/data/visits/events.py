@@ -16,6 +16,7 @@ from ehr_models.storage import Arrays
 
 UNKNOWN_TIME = -(2**63)  # NaT
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
+DOTTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")
 
 Stream = Iterable[Arrays]  # as `Scanner.stream` gives
 Locate = Callable[[str, int | None], str]  # a table's name, and perhaps a row's number, as a message gives them
@@ -37,13 +38,27 @@ class Numbering(dict[str, int]):
         ]
 
     def _names(self, batch: Arrays, column: str, where: str) -> Iterator[str]:
-        for text in batch[f"{column}.values"]:
-            if text not in self and ROUNDED.fullmatch(text := self.spelled(text)):
-                raise InputError(
-                    f"{where}: a spreadsheet has rounded the {column} column to the form 1.23E+11, which merges "
-                    "different ones. Export it again as text."
-                )
+        for written in batch[f"{column}.values"]:
+            text = written if written in self else self.spelled(written)
+            if text not in self:
+                self._check(text, column, where)
             yield text
+
+    def _check(self, name: str, column: str, where: str) -> None:
+        if ROUNDED.fullmatch(name):
+            raise InputError(
+                f"{where}: a spreadsheet has rounded the {column} column to the form 1.23E+11, which merges "
+                "different ones. Export it again as text."
+            )
+        if name.isdecimal() and 3 < len(name) < 19:
+            twin = f"{int(name):,}".replace(",", ".")
+        else:
+            twin = name.replace(".", "") if DOTTED.fullmatch(name) else ""
+        if twin in self:
+            raise InputError(
+                f"{where}: a {column} is written both with a dot and without, as in 1.205 and 1205. If the dots mark "
+                "thousands, export the column again as text."
+            )
 
 
 def timelines_from(

@@ -51,6 +51,7 @@ ROLES = {
         _role("integer", "birth_year year_of_birth", absent=True),
     ],
 }
+ROLE_NAMES = {table: [role.name for role in roles] for table, roles in ROLES.items()}
 # Several columns may share these roles, and all of them count. They become NAME_0, NAME_1 and so on.
 SEVERAL = ("code", "time", "status")
 

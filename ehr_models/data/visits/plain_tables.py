@@ -16,7 +16,7 @@ from ehr_models.data.visits.assembly import NO_TIME
 from ehr_models.data.visits.description import Description, read_description
 from ehr_models.data.visits.events import UNKNOWN_TIME, timelines_from
 from ehr_models.data.visits.flags import is_abnormal
-from ehr_models.data.visits.plain_columns import ROLES, SEVERAL, PlainTable, open_plain_table
+from ehr_models.data.visits.plain_columns import ROLE_NAMES, ROLES, SEVERAL, PlainTable, open_plain_table
 from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.errors import InputError
 from ehr_models.storage import Arrays
@@ -35,8 +35,7 @@ def holds_plain_tables(path: Path) -> bool:
 class PlainTables:
     def __init__(self, path: Path) -> None:
         """`path` is the folder, or a description."""
-        roles = {table: [role.name for role in columns] for table, columns in ROLES.items()}
-        self.description = read_description(path, roles, SEVERAL) if _is_description(path) else Description(path)
+        self.description = read_description(path, ROLE_NAMES, SEVERAL) if _is_description(path) else Description(path)
         self.tables = {
             name: open_plain_table(name, file, self.description.of(name))
             for name in ROLES

@@ -9,7 +9,7 @@ from typing import Any
 
 from ehr_models.metrics import ERRORS, sign
 from studies.engine.report.content import Panel, Series
-from studies.engine.report.words import metric_name
+from studies.engine.report.words import metric_name, number
 from studies.engine.storage.record import Run, leaders
 from studies.engine.study import Study
 
@@ -91,3 +91,10 @@ class Evidence:
         """A row of scores for each group of trials."""
         placed = [(row, run) for row, runs in enumerate(groups.values()) for run in runs]
         return Panel(series=self.points(placed, sideways=True), x_label=self.score_name, y_names=list(groups))
+
+    def lead(self, groups: Mapping[str, Sequence[Run]]) -> str:
+        """The two best groups' best scores, in words."""
+        first, second = (
+            f"{number(self.score(runs[0]))} with {name} (best of {len(runs)})" for name, runs in [*groups.items()][:2]
+        )
+        return f"the best {self.score_name} is {first}, then {second}"

@@ -77,6 +77,16 @@ def test_rows_that_change_nothing_are_counted(load, tables, table, rows, counted
     assert (data.fingerprint, data.counts[counted]) == (load().fingerprint, len(rows))
 
 
+def test_thousands_marks_in_identifiers(load, tables):
+    def marked(table, mark):
+        return tables[table].assign(visit=[f"{int(one) + 5000:,}".replace(",", mark) for one in tables[table].visit])
+
+    assert load(visits=marked("visits", ""), diagnoses=marked("diagnoses", ",")).fingerprint == load().fingerprint
+    for marks in (("", "."), (".", "")):
+        with pytest.raises(InputError, match="both with a dot and without"):
+            load(visits=marked("visits", marks[0]), diagnoses=marked("diagnoses", marks[1]))
+
+
 def test_a_twin_admission_does_not_put_the_answer_in_the_history(load, tables):
     twins = {name: tables[name][tables[name].visit.str.endswith("1")] for name in ("visits", "diagnoses")}
     both = {name: pd.concat([tables[name], rows.assign(visit=rows.visit + "b")]) for name, rows in twins.items()}

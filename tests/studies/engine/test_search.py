@@ -6,6 +6,7 @@ import pytest
 
 from ehr_models.errors import InputError, SlowPath
 from studies.engine.errors import StudyFailed
+from studies.engine.jobs import KINDS
 from studies.engine.run import run_study
 from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record, leaders
@@ -137,8 +138,8 @@ def test_only_final_seeds_are_handed_the_test_split(search, monkeypatch):
         add(pack, assignment)
 
     monkeypatch.setattr(TrainerGroup, "add", watch)
-    search(final_seeds=2, prune=False, trials=3)
-    assert handed == {("pretraining", False), ("trial", False), ("finalist", False), ("final", True)}
+    search(final_seeds=2, prune=False, trials=3, confirm=True)
+    assert handed == {(kind, kind == "final") for kind in ("pretraining", *KINDS)}
 
 
 def test_a_models_slow_path_is_mentioned_once(search, capsys):
