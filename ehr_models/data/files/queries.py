@@ -41,7 +41,7 @@ class Queries:
             f"read_csv({quoted(self.path)}, auto_detect = false, hive_partitioning = false, header = true,"
             f" skip = {header.lines_above}, delim = '{header.separator}', quote = '\"', escape = '{self.escape}',"
             f" compression = '{'gzip' if is_packed(self.path) else 'none'}', max_line_size = {LONGEST_LINE},"
-            f" columns = {{{as_text}}}{self.options})"
+            f" nullstr = ['', ' '], columns = {{{as_text}}}{self.options})"
         )
 
     def parsed(self, numbered: bool = False) -> str:
@@ -57,16 +57,16 @@ class Queries:
 
     def is_bad(self, values: Values) -> str:
         """Of a value that is not good: whether that is a mistake."""
-        return f"NOT {values.is_missing}" if values.column.optional else "true"
+        return f"{values.second_reading} ISNULL" + f" AND NOT {values.is_missing}" * values.column.optional
 
     def over_source(self, query: str, lookups: Lookups | None = None, numbered: bool = False) -> str:
         """A date NAME comes with NAME_has_clock and NAME_has_zone."""
         checked = ["row"] * numbered
         for one in self.columns:
-            name = one.column.name
+            name, whole = one.column.name, "::BIGINT" * (one.column.kind == "integer")
             checked.append(
-                f"CASE WHEN {one.is_good} THEN parsed_{name}{'::BIGINT' * (one.column.kind == 'integer')}"
-                f" WHEN {self.is_bad(one)} THEN error('{BAD_VALUE}') END AS \"{name}\""
+                f"CASE WHEN {one.is_good} THEN parsed_{name}{whole} WHEN {self.is_bad(one)} THEN error('{BAD_VALUE}')"
+                f' ELSE {one.second_reading}{whole} END AS "{name}"'
             )
             checked += [f"{one.has_clock} AS {name}_has_clock, {one.has_zone} AS {name}_has_zone"] * one.column.is_date
         tables = [f"source AS (SELECT {', '.join(checked)} FROM ({self.parsed(numbered)}))"]
@@ -85,5 +85,5 @@ class Queries:
         # Files that were joined end to end repeat their header.
         written = self.table.header.written
         differs = (f"{one.raw} IS DISTINCT FROM {literal(written[place])}" for one, place in present)
-        filled = (f"{one.raw} <> ' '" for one, _ in present)
+        filled = (f"{one.raw} NOTNULL" for one, _ in present)
         return f"({' OR '.join(filled)}) AND ({' OR '.join(differs)})"

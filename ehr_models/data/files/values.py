@@ -91,10 +91,7 @@ class Values:
         if column.is_date:
             value = f"try_cast({self.raw} AS TIMESTAMP)" if self._is_stored_date else self._date()
         elif column.kind in ("integer", "number"):
-            # Before three digits a comma may mark thousands, except in a measurement from where decimals have commas.
-            decimals = r"\d+" if column.kind == "number" and self.separator == ";" else r"(\d\d?|\d{4,})"
-            with_point = f"CASE WHEN regexp_full_match({text}, '-?\\d+,{decimals}') THEN replace({text}, ',', '.') END"
-            value = f"coalesce(try_cast({self.raw} AS DOUBLE), try_cast({with_point} AS DOUBLE))"
+            value = f"try_cast({self.raw} AS DOUBLE)"
         elif column.choices:  # most values are none, or the first choice as it stands
             first = literal(column.choices[0])
             value = f"CASE WHEN {self.raw}::VARCHAR = {first} THEN {first} ELSE rtrim(lower({text}), '.') END"
@@ -111,6 +108,22 @@ class Values:
             return REAL_DATES[self.column.kind].format(parsed)
         whole = f"{parsed} = trunc({parsed}) AND abs({parsed}) < 9e15"  # DuckDB's own cast would round 50.8
         return {"integer": whole, "number": f"isfinite({parsed})"}.get(self.column.kind, f"NOT {self.is_missing}")
+
+    @property
+    def second_reading(self) -> str:
+        """Of a number that is not good: its value if a spreadsheet has given it thousands or a decimal comma."""
+        if self.column.kind not in ("integer", "number"):
+            return "NULL"
+        # Before three digits a comma may mark either, so a measurement has it only where semicolons part the values.
+        decimals = r"\d+" if self.separator == ";" else r"(\d\d?|\d{4,})"
+        grouped = r"[1-9]\d{0,2}([, \x{a0}\x{202f}]\d{3})+"
+        forms = {grouped: "", r"-?\d+,0+": "."} if self.column.kind == "integer" else {rf"-?\d+,{decimals}": "."}
+        text, marked = self._text, self._is_marked(["", *self.column.missing])
+        cases = (
+            f"WHEN regexp_full_match({text}, '{form}') THEN regexp_replace({text}, '[^-0-9]', '{mark}', 'g')"
+            for form, mark in forms.items()
+        )
+        return f"try_cast(CASE WHEN {marked} THEN NULL {' '.join(cases)} END AS DOUBLE)"
 
     @property
     def is_missing(self) -> str:

@@ -65,6 +65,14 @@ def test_ways_of_saving_a_table_read_alike(tmp_path, content):
     assert read(saved(tmp_path, content)) == clean
 
 
+def test_numbers_as_spreadsheets_save_them(tmp_path):
+    path = saved(tmp_path, "id;dose\n50,001;37,5\n50\N{NO-BREAK SPACE}002;0,125\n7,0;?\n")
+    with connect() as scanner:
+        table = open_table(path, [COLUMNS[0], Column("dose", "number", optional=True)])
+        rows = scanner.read(table, "FROM source ORDER BY id")
+    assert (rows["id"].tolist(), rows["dose"].tolist()) == ([7, 50001, 50002], [None, 37.5, 0.125])
+
+
 def test_a_path_is_neither_sql_nor_a_pattern(tmp_path):
     saved(tmp_path, CLEAN.replace("\n1", "\n7"), "it's 1.csv")
     assert read(saved(tmp_path, CLEAN, "it's [1].csv"))["id"] == [1, 2]
