@@ -41,6 +41,8 @@ def identifier(text: str) -> str:
     >>> [identifier(text) for text in ("007", "7.0", "P007", "1e+05", "1.25E+02", "1.25E+11", "12,000")]
     ['7', '7', 'P007', '100000', '125', '1.25E+11', '12000']
     """
+    if text.isascii() and text.isdigit():  # as nearly all are
+        return text.lstrip("0") or "0"
     text = unicodedata.normalize("NFKC", text).rstrip("\0")
     if re.fullmatch(r"[1-9][0-9]{0,2}([, '][0-9]{3})+", text):
         return re.sub("[, ']", "", text)

@@ -107,7 +107,10 @@ class Values:
         if self.column.is_date:
             return REAL_DATES[self.column.kind].format(parsed)
         whole = f"{parsed} = trunc({parsed}) AND abs({parsed}) < 9e15"  # DuckDB's own cast would round 50.8
-        return {"integer": whole, "number": f"isfinite({parsed})"}.get(self.column.kind, f"NOT {self.is_missing}")
+        # No usual mark begins with a digit, or with a letter but N, and that is far quicker to see.
+        plain = f"{parsed} >= '0' AND {parsed} < '{{' AND ascii({parsed}) NOT IN {tuple(map(ord, '<?Nn' + chr(92)))}"
+        text = f"CASE WHEN {plain} THEN true ELSE NOT {self.is_missing} END"
+        return {"integer": whole, "number": f"isfinite({parsed})"}.get(self.column.kind, text)
 
     @property
     def second_reading(self) -> str:
@@ -144,14 +147,14 @@ class Values:
             return str(self.stored_as.startswith("timestamp"))
         in_digits = f"regexp_matches({self._text}, '^\\d{{8}}T?\\d{{4}}')"
         told = any(field in self.column.date_format for field in ("%H", "%I"))
-        return f"(contains({self._text}, ':') OR {in_digits} OR {told})"
+        return f"CASE WHEN {told} OR contains({self.raw}::VARCHAR, ':') THEN true ELSE {in_digits} END"
 
     @property
     def has_zone(self) -> str:
         if self._is_stored_date:
             return str("tz=" in self.stored_as)
         ending = r":\d\d(\.\d+)? ?(Z|[+-]\d|[A-Za-z]{3})"
-        return f"(NOT {self._is_plain_date} AND regexp_matches({self._text}, '{ending}'))"
+        return f"CASE WHEN {self._is_plain_date} THEN false ELSE regexp_matches({self._text}, '{ending}') END"
 
     @property
     def _text(self) -> str:

@@ -26,7 +26,7 @@ class Numbering(dict[str, int]):
     """Numbers for identifiers, in order of appearance. An empty one is NOWHERE."""
 
     def __init__(self, spelled: Callable[[str], str] = identifier) -> None:
-        self.spelled = spelled
+        self.spelled, self._undotted = spelled, set[str]()
 
     def add(self, batch: Arrays, column: str, where: str) -> np.ndarray:
         numbers = [self.setdefault(name, len(self)) if name else NOWHERE for name in self._names(batch, column, where)]
@@ -40,7 +40,7 @@ class Numbering(dict[str, int]):
     def _names(self, batch: Arrays, column: str, where: str) -> Iterator[str]:
         for written in batch[f"{column}.values"]:
             text = written if written in self else self.spelled(written)
-            if text not in self:
+            if text in self._undotted or not (text.isdigit() or text in self):
                 self._check(text, column, where)
             yield text
 
@@ -50,11 +50,9 @@ class Numbering(dict[str, int]):
                 f"{where}: a spreadsheet has rounded the {column} column to the form 1.23E+11, which merges "
                 "different ones. Export it again as text."
             )
-        if name.isdecimal() and 3 < len(name) < 19:
-            twin = f"{int(name):,}".replace(",", ".")
-        else:
-            twin = name.replace(".", "") if DOTTED.fullmatch(name) else ""
-        if twin in self:
+        if DOTTED.fullmatch(name):
+            self._undotted.add(name.replace(".", ""))
+        if name in self._undotted or (DOTTED.fullmatch(name) and name.replace(".", "") in self):
             raise InputError(
                 f"{where}: a {column} is written both with a dot and without, as in 1.205 and 1205. If the dots mark "
                 "thousands, export the column again as text."
