@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -135,7 +136,7 @@ def _visits(
     backwards = discharged < admitted
     open_ended = np.isnat(discharged) | backwards
     discharged[open_ended] = admitted[open_ended].astype("M8[D]") + np.timedelta64(1, "D")
-    faults = {
+    faults: dict[str, Any] = {
         "admissions_without_identifier": np.count_nonzero(~named),
         "admissions_without_start": np.count_nonzero(named & ~dated),
         "repeated_admission_rows": len(usable) - len(kept),

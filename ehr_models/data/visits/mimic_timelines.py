@@ -123,8 +123,8 @@ def _read_codes(scanner: Scanner, table: TableFile, version: int, admission_ids:
 def _lab_rows(scanner: Scanner, table: TableFile, subjects: np.ndarray, protocol: Protocol) -> Iterator[LabRows]:
     """A result counts from when it was reported. The paper counts it from when it was drawn."""
     reported = protocol != "paper" and table.heading(REPORTED)
-    time = "greatest(charttime, storetime)" if reported else "charttime"
-    query = f"""SELECT subject_id, itemid, coalesce(epoch_us({time}), {NO_TIME}) AS time,
+    known = "greatest(charttime, storetime)" if reported else "charttime"
+    query = f"""SELECT subject_id, itemid, coalesce(epoch_us({known}), {NO_TIME}) AS time,
                        coalesce(flag = 'abnormal', false)::TINYINT AS abnormal FROM source"""
     for rows in scanner.stream(table if reported else replace(table, columns=table.columns[:-1]), query):
         subject, item, time, abnormal = rows.values()
