@@ -51,6 +51,26 @@ SplitT = TypeVar("SplitT", covariant=True)
 
 
 @dataclass(frozen=True, kw_only=True)
+class Design:
+    """How patients are split, if not at random and once."""
+
+    by_time: bool = False
+    folds: int = 0
+    fold: int = 0  # the one that is held out for test, from 1. With 0, nobody is.
+
+    @property
+    def flag(self) -> str:
+        return "--folds" if self.folds else "--split-by time" if self.by_time else ""
+
+    @property
+    def has_test(self) -> bool:
+        return bool(self.fold or not self.folds)
+
+
+ONE_SPLIT = Design()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dataset(Generic[SplitT]):
     train: SplitT
     valid: SplitT
@@ -60,6 +80,7 @@ class Dataset(Generic[SplitT]):
     counts: Mapping[str, int]  # as read, then what each rule left
     synthetic: bool = False
     notes: tuple[str, ...] = ()  # sentences that a reader of the results must see
+    design: Design = ONE_SPLIT
 
 
 @dataclass(frozen=True, kw_only=True)

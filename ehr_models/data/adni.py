@@ -8,15 +8,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from ehr_models.data.designs import time_note
 from ehr_models.data.files.headers import column_key
 from ehr_models.data.splits import TEST, TRAIN
 from ehr_models.data.tabular.columns import Marks, TextTable
+from ehr_models.data.tabular.dates import dates_in
 from ehr_models.data.tabular.reading import read_table
 from ehr_models.data.tabular.records import Records
 from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples, groups_of
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
-from ehr_models.protocol import Dataset
+from ehr_models.protocol import ONE_SPLIT, Dataset, Design
 
 FEATURE_SETS = Path(__file__).with_name("adni_features.toml")
 NORMAL, IMPAIRED, DEMENTIA = range(3)
@@ -43,6 +45,8 @@ def load_adni(
     protocol: Literal["sound", "paper"] = "sound",
     split_seed: int = 0,
     split_file: Path | None = None,
+    design: Design = ONE_SPLIT,
+    date: str = "EXAMDATE",
 ) -> Dataset[Records]:
     """`path` is the file or its folder. `features` names a packaged set, or is the path of a TOML file of sets."""
     paper, by_row = protocol == "paper", protocol == "paper" and task == "ad_diagnosis"
@@ -83,6 +87,8 @@ def load_adni(
     table = table.rows(labels.index)
     if lacking := [name for name in descriptions if not table.has(name)]:
         notes.append(f"The file lacks these columns of the feature set: {', '.join(lacking)}.")
+    if design.by_time and not table.has(date):
+        raise InputError(f"{table.file} has no column {date!r} to split by. Name the visits' dates with --date.")
     samples = Samples(
         columns=pd.DataFrame(
             {name: adni_column(table, name) for name in descriptions if table.has(name)}, labels.index
@@ -91,9 +97,13 @@ def load_adni(
         patients=visits.rid[labels.index].to_numpy(np.int64),
         targets=ClassTargets(labels.to_numpy(np.int64), classes),
         groups=groups_of(sex=table.categories("PTGENDER") if table.has("PTGENDER") else None, age=_age_at_visit(table)),
+        design=design,
+        dates=dates_in(table, date) if design.by_time else None,
     )
     units = np.arange(len(labels)) if by_row else samples.patients
     splits = samples.split(units, split_seed, split_file, PAPER_TEST_SHARE[task] if paper else None)
+    if samples.dates is not None:
+        notes.append(time_note(samples.dates, splits, "their first visit") + _LATE_OUTCOME * (task == "ad_progression"))
     if by_row:
         train, test = samples.patients[splits == TRAIN], samples.patients[splits == TEST]
         notes.append(
@@ -104,6 +114,10 @@ def load_adni(
     return samples.dataset(splits, source="ADNI", synthetic=synthetic, counts=counts, notes=notes)
 
 
+_LATE_OUTCOME = (
+    " Outcomes take years of follow-up, so some training patients' became known only in the test period, and the "
+    "latest patients, who were followed least, are more often 'worse'."
+)
 _SOUND_RULE = (
     f"'Worse' is dementia at any later visit; 'keep' is none, with a diagnosis at month {FOLLOW_UP_MONTHS} or later. "
     "Only 'keep' needs long follow-up, so the share of 'worse' is above a population's."

@@ -6,15 +6,17 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from ehr_models.data.designs import split_by_time, split_fold, time_note
 from ehr_models.data.files.mimic import find_download
 from ehr_models.data.groups import age_bands
 from ehr_models.data.splits import TEST, TRAIN, UNUSED, VALID, read_split_file, split_patients
 from ehr_models.data.tabular.icu_windows import ADULT_AGE, HOUR, VITALS, WINDOW, read_windows
 from ehr_models.data.tabular.records import Records
-from ehr_models.data.tabular.samples import Samples, shares_for
+from ehr_models.data.tabular.samples import SHARES, Samples, shares_for
+from ehr_models.data.visits.mimic_timelines import ROUGH_YEARS, year_shifts
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
-from ehr_models.protocol import Dataset, Progress, silent
+from ehr_models.protocol import ONE_SPLIT, Dataset, Design, Progress, silent
 from ehr_models.storage import Arrays, digest
 
 HORIZON = 24 * HOUR
@@ -30,6 +32,7 @@ def load_icu(
     protocol: Literal["sound", "paper"] = "sound",
     split_seed: int = 0,
     split_file: Path | None = None,
+    design: Design = ONE_SPLIT,
     cache: Path | None = None,
     cpus: int | None = None,
     progress: Progress = silent,
@@ -39,6 +42,7 @@ def load_icu(
         raise InputError(f"The stride is {stride_hours} hours. Give one from {STRIDE_HOURS[0]} to {STRIDE_HOURS[1]}.")
     paper, stride = protocol == "paper", round(stride_hours * HOUR)
     download = find_download(folder)
+    shifts = year_shifts(download, cache) if design.by_time else None
     read = read_windows(download, stride, cache, cpus, progress)
     stay = read["stay"]
     if not len(stay):
@@ -50,13 +54,19 @@ def load_icu(
 
     everyone, owners = read["everyone"], np.searchsorted(read["everyone"], read["subject"])[stay]
     in_cohort, dying = (np.bincount(places, minlength=len(everyone)) > 0 for places in (owners, owners[dies]))
+    patient_splits, split_notes = np.full(len(everyone), UNUSED), []
     if split_file is not None:
         patient_splits = read_split_file(split_file, everyone, required=in_cohort)
-    else:
-        patient_splits = np.full(len(everyone), UNUSED)
+    elif design.folds:
+        patient_splits[in_cohort] = split_fold(everyone[in_cohort], SHARES, split_seed, design, dying[in_cohort])
+    elif shifts is None:
         shares = shares_for(PAPER_TEST_SHARE if paper else None)
         patient_splits[in_cohort] = split_patients(everyone[in_cohort], shares, split_seed, dying[in_cohort])
     splits = patient_splits[owners]
+    if shifts is not None:
+        years = read["start"].astype("M8[s]").astype("M8[Y]")[stay] - shifts[owners]
+        splits = split_by_time(owners, years, SHARES)
+        split_notes = [time_note(years, splits, "their first ICU stay"), ROUGH_YEARS]
     for split in (TRAIN, VALID, TEST) if paper else (TRAIN,):
         splits[_surplus(splits == split, dies, split_seed)] = UNUSED
 
@@ -67,6 +77,7 @@ def load_icu(
         patients=everyone[owners[kept]],
         targets=ClassTargets(dies[kept].astype(np.int64), ("live", "die")),
         groups={"sex": read["sex"][stay[kept]], "age": age_bands(read["age"])[stay[kept]]},
+        design=design,
     )
     return samples.dataset(
         splits[kept],
@@ -83,7 +94,7 @@ def load_icu(
             "patients_with_windows": in_cohort.sum(),
             "patients_with_death": dying.sum(),
         },
-        notes=["The positive class is 'die'.", _undersampling_note(paper, dies.mean())],
+        notes=["The positive class is 'die'.", *split_notes, _undersampling_note(paper, dies.mean())],
     )
 
 

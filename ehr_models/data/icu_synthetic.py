@@ -46,7 +46,10 @@ def write_icu(folder: Path, *, stays: int, mean_hours: float, rows: int = 0, see
     )
     tables = {
         "hosp/patients.csv": frame[["subject_id"]].assign(
-            gender=rng.choice(["F", "M"], stays), anchor_age=rng.integers(18, 92, stays), anchor_year=2150
+            gender=rng.choice(["F", "M"], stays),
+            anchor_age=rng.integers(18, 92, stays),
+            anchor_year=2150,
+            anchor_year_group=np.resize([f"{year} - {year + 2}" for year in range(2008, 2021, 3)], stays),
         ),
         "hosp/admissions.csv": frame[["subject_id", "hadm_id"]].assign(
             admittime=frame.intime,

@@ -9,10 +9,13 @@ import numpy as np
 from ehr_models.data.codes.icd import ICD, ICD9, ICD10, OTHER
 from ehr_models.data.codes.naming import system_and_code
 from ehr_models.data.codes.outcomes import Outcome, heart_failure, matching, outcome_of
+from ehr_models.data.designs import split_by_time, split_fold, time_note
 from ehr_models.data.splits import (
     FEWEST_PATIENTS,
     FEWEST_SHARING,
+    SET_ASIDE,
     SPLITS,
+    TEST,
     TRAIN,
     UNUSED,
     read_split_file,
@@ -28,13 +31,14 @@ from ehr_models.data.visits.histories import (
     numbers_in,
     outcome_targets,
 )
+from ehr_models.data.visits.mimic_timelines import ROUGH_YEARS
 from ehr_models.data.visits.samples import NextVisitData, Vocabulary
 from ehr_models.data.visits.sources import Source, read_source
 from ehr_models.data.visits.timelines import Protocol, Timelines
 from ehr_models.data.visits.vocabulary import codes_of, labs_of
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets
-from ehr_models.protocol import Progress, silent
+from ehr_models.protocol import ONE_SPLIT, Design, Progress, silent
 from ehr_models.storage import digest
 
 STRATIFY_BELOW = 200  # patients in the cohort; from here on no label has a say in the split
@@ -45,6 +49,10 @@ SYSTEM_NOTES = {
 }
 RARE_NAMES = (
     f"A model learns a name that is in no public vocabulary only if {FEWEST_SHARING} training patients have it. "
+)
+LAST_VISITS = (
+    "Pretraining too uses only the training period. That visit is a patient's last, so anyone who returned in a later "
+    "period is not among the training patients."
 )
 PAPER_NOTE = (
     "Under the paper's protocol labs run up to the admission that is predicted, so they can include its emergency "
@@ -60,6 +68,7 @@ def load_next_visit(
     protocol: Protocol = "sound",
     split_seed: int = 0,
     split_file: Path | None = None,
+    design: Design = ONE_SPLIT,
     cache: Path | None = None,
     cpus: int | None = None,
     progress: Progress = silent,
@@ -76,6 +85,7 @@ def load_next_visit(
         protocol=protocol,
         split_seed=split_seed,
         split_file=split_file,
+        design=design,
     )
 
 
@@ -87,6 +97,7 @@ def next_visit_data(
     protocol: Protocol,
     split_seed: int = 0,
     split_file: Path | None = None,
+    design: Design = ONE_SPLIT,
 ) -> NextVisitData:
     """Apply the cohort rules and split. The labs of `timelines` must end at the cut-offs of the same `protocol`."""
     visits = timelines.visits
@@ -98,7 +109,7 @@ def next_visit_data(
             f"or more admissions that count, and {(returning & coded).sum():,} of those have a diagnosis in each. "
             f"Use data with at least {FEWEST_PATIENTS} such patients."
         )
-    splits = _split(timelines, returning & coded, source, split_seed, split_file)
+    splits, split_notes = _split(timelines, returning & coded, source, split_seed, split_file, design)
     members = [np.flatnonzero(returning & coded & (splits == split)) for split in range(len(SPLITS))]
 
     codes, rare_codes = codes_of(timelines, members[TRAIN])
@@ -141,13 +152,16 @@ def next_visit_data(
     for name, who in zip(SPLITS[1:], members[1:], strict=True):
         held_out = timelines.code_names[np.unique(timelines.codes.take(visits.take(who).values).values)].tolist()
         counts[f"unseen_codes_in_{name}"] = len(set(held_out) - set(codes))
-    notes = list(source.notes)
+    notes = [*source.notes, *split_notes]
     if rare_codes or rare_labs:
         counts |= {"rare_local_codes": rare_codes, "rare_local_lab_items": rare_labs}
         notes.append(f"{RARE_NAMES}That leaves out {rare_codes:,} of the codes and {rare_labs:,} of the lab items.")
     if source.own_splits and not split_file:
         aside = np.count_nonzero(returning & coded) - counts["cohort_patients"]
         notes.append(f"The split is the dataset's own, whatever --split-seed. It sets {aside:,} of the cohort aside.")
+    sizes = list(map(len, members))
+    if design.folds:  # everyone is tested
+        sizes[TEST] = sum(sizes)
     return NextVisitData(
         train=train,
         valid=valid,
@@ -157,32 +171,60 @@ def next_visit_data(
         fingerprint=digest(*map(fingerprint_of, (train, valid, test)), pool.fingerprint),
         counts={name: int(count) for name, count in counts.items()},
         synthetic=source.synthetic,
-        notes=(*notes, *_notes(timelines, list(map(len, members)), outcome, protocol)),
+        notes=(*notes, *_notes(timelines, sizes, outcome, protocol)),
+        design=design,
     )
 
 
-def _split(timelines: Timelines, eligible: np.ndarray, source: Source, seed: int, file: Path | None) -> np.ndarray:
-    """The split of each patient of `timelines`."""
+def _split(
+    timelines: Timelines, eligible: np.ndarray, source: Source, seed: int, file: Path | None, design: Design
+) -> tuple[np.ndarray, list[str]]:
+    """The split of each patient of `timelines`, and what to say of it."""
     who = np.flatnonzero(eligible)
     sampled = source.most_patients is not None and len(who) > source.most_patients
     if file is not None:  # where the cohort is a sample, the file chooses it
         splits = read_split_file(file, timelines.patients, required=eligible & (not sampled))
         require_all_splits(splits[who], file)
-        return splits
+        return splits, []
     if source.own_splits:
+        if design.flag:
+            raise InputError(
+                f"The dataset has a split of its own, which {design.flag} would ignore. Leave that flag out, or give "
+                "a copy of the dataset with no file of splits and no folders named after splits."
+            )
         splits = source.own_splits(timelines.patients)
         require_all_splits(splits[who], "The dataset's own split", " Or give --split-file.")
-        return splits
+        return splits, []
     if sampled:
         who = who[shuffled(timelines.patients[who], seed, "sample")[: source.most_patients]]
+    if design.by_time:
+        return _by_last_visit(timelines, eligible, who, source)
     strata = None
     # By heart failure whatever the task, so that all tasks share a split.
     if len(who) < STRATIFY_BELOW and timelines.code_system in ICD:
         failure = heart_failure(timelines.code_system)
         strata = outcome_targets(failure, timelines, inputs_and_target(timelines.visits.take(who))[1]).labels
     splits = np.full(len(eligible), UNUSED)
-    splits[who] = split_patients(timelines.patients[who], source.shares, seed, strata)
-    return splits
+    if design.folds:
+        splits[who] = split_fold(timelines.patients[who], source.shares, seed, design, strata)
+    else:
+        splits[who] = split_patients(timelines.patients[who], source.shares, seed, strata)
+    return splits, []
+
+
+def _by_last_visit(
+    timelines: Timelines, eligible: np.ndarray, who: np.ndarray, source: Source
+) -> tuple[np.ndarray, list[str]]:
+    """The cohort's patients `who` set the periods. Those with one visit pretrain only if it is in the first."""
+    seen = np.flatnonzero(timelines.visits.lengths)
+    dates = timelines.admitted[inputs_and_target(timelines.visits.take(seen))[1]]
+    if source.year_shifts:
+        dates = dates.astype("M8[Y]") - source.year_shifts()[seen]
+    splits, chosen = np.full(len(eligible), SET_ASIDE), np.isin(seen, who)
+    splits[seen] = split_by_time(seen, dates, source.shares, chosen)
+    splits[np.setdiff1d(np.flatnonzero(eligible), who)] = SET_ASIDE
+    note = time_note(dates[chosen], splits[seen][chosen], "the start of the visit that is predicted")
+    return splits, [f"{note} {LAST_VISITS}", *[ROUGH_YEARS] * bool(source.year_shifts)]
 
 
 def _outcome_notes(outcome: Outcome, timelines: Timelines) -> list[str]:

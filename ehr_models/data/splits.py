@@ -54,7 +54,7 @@ def queues_by_stratum(
 def split_patients(
     patients: np.ndarray, shares: Sequence[float], seed: int, strata: np.ndarray | None = None
 ) -> np.ndarray:
-    """TRAIN, VALID or TEST for each of `patients`, in the proportions of `shares`, with no split empty.
+    """TRAIN, VALID or TEST for each of `patients`, in the proportions of `shares`, with one at least for each share.
 
     A patient may be listed many times, and is then in the highest of its `strata`.
 
@@ -69,7 +69,7 @@ def split_patients(
         )
     queues = queues_by_stratum(distinct, places, strata, seed)
     splits = np.full(len(distinct), TRAIN)
-    for split in (TEST, VALID):
+    for split in (TEST, VALID) if shares[TEST] else (VALID,):
         size = max(1, round(len(distinct) * shares[split] / sum(shares)))
         for place, seats in enumerate(_apportion(size, [len(queue) for queue in queues])):
             splits[queues[place][:seats]] = split

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from ehr_models.data.copies import copy_notes, row_digests, units_of
+from ehr_models.data.designs import time_note
 from ehr_models.data.files.headers import column_key
-from ehr_models.data.splits import SPLITS, TRAIN
+from ehr_models.data.splits import SPLITS, TRAIN, UNUSED
 from ehr_models.data.tabular import roles
 from ehr_models.data.tabular.columns import Marks, TextTable
+from ehr_models.data.tabular.dates import dates_in
 from ehr_models.data.tabular.identifiers import (
     codes_categories,
     may_be_repeated_subjects,
@@ -27,9 +29,10 @@ from ehr_models.data.tabular.samples import SYNTHETIC_COLUMN, Samples
 from ehr_models.data.tabular.sentinels import suspected_marks
 from ehr_models.errors import InputError, Problems
 from ehr_models.metrics import ClassTargets, NumberTargets
-from ehr_models.protocol import Dataset
+from ehr_models.protocol import ONE_SPLIT, Dataset, Design
 
 MOST_LISTED = 60  # columns, in one note
+LATE_LABELS = "A label that became known only after its row's date may still come from the test period."
 
 
 def load_table(
@@ -45,13 +48,22 @@ def load_table(
     descriptions: Path | None = None,
     split_seed: int = 0,
     split_file: Path | None = None,
+    design: Design = ONE_SPLIT,
+    date: str | None = None,
     regression: bool = False,
 ) -> Dataset[Records]:
-    """Predict `label` from the other columns, less `subject`, `leave_out` and any that identify rows or people."""
+    """Predict `label` from the other columns, less `subject`, `leave_out` and any that identify rows or people.
+
+    `date` names the column by which a `design` splits by time.
+    """
+    if design.by_time and not date:
+        raise InputError("--split-by time needs --date COLUMN, the column that says when each row is from.")
     plain, marks = read_table(path, having=label), Marks(missing, decimal)
     _check_flags(plain, label, subject, leave_out, keep, marks)
     label, subject = plain.find(label), subject and plain.find(subject)
     left_out, kept = set(map(plain.find, leave_out)), set(map(plain.find, keep))
+    if date and (date := plain.find(date)) not in kept:  # the test period's years would be new to the model
+        left_out.add(date)
     table = plain.marked(marks)
     table = table.rows(roles.labelled_rows(table, label, regression=regression, as_it_stands=label in kept))
 
@@ -98,6 +110,7 @@ def load_table(
         patients=patients,
         targets=targets,
         groups=groups,
+        design=design,
     )
     counts = {
         "patients": plain.categories(subject).nunique() if subject else len(plain.cells),
@@ -107,9 +120,15 @@ def load_table(
     }
     notes += [*(f"Column {name!r} is left out: it holds {why}." for name, why in unfit.items()), *description_notes]
     with problems.noted():
-        units = units_of(_as_numbers(samples.columns), targets.values, patients) if typed else patients
+        if date and design.by_time:
+            samples = replace(samples, dates=dates_in(table, date))
+        # Equal rows count as copies whatever their labels, where those may have no say in the split.
+        answers = np.zeros(len(patients)) if design.flag else targets.values
+        units = units_of(_as_numbers(samples.columns), answers, patients) if typed else patients
         splits = samples.split(patients if split_file else units, split_seed, split_file)
-        notes += copy_notes(units, patients, splits)
+        notes += copy_notes(*(one[splits != UNUSED] for one in (units, patients, splits)))
+        if samples.dates is not None:
+            notes.append(f"{time_note(samples.dates, splits, f'their first {date!r}')} {LATE_LABELS}")
         data = samples.dataset(
             splits, source="table", synthetic=table.has(SYNTHETIC_COLUMN), counts=counts, notes=notes
         )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ehr_models.errors import InputError
 from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
-from studies.engine.options import DataOptions
+from studies.engine.options import DataOptions, SplitFlags
 from studies.ipdm.data import RecordFlags, RecordOptions, load_records
 from studies.mplite.data import CohortOptions, load_cohort
 
@@ -24,7 +24,7 @@ HIDING = "Hidden: cells of 1 to 10 patients, and those from which a subtraction 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(RecordFlags, DataOptions):
+class Options(RecordFlags, SplitFlags, DataOptions):
     """Show the cohort table that a search with these flags would train on, and save it as CSV. Nothing is trained."""
 
     task: Literal["diagnosis", "heart_failure", "ad_diagnosis", "ad_progression", "icu_death", "table"] | None = None  # type: ignore[assignment]

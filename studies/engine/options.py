@@ -10,8 +10,10 @@ from typing import Any, Literal
 from tyro.conf import Suppress
 
 from ehr_models.errors import InputError
+from ehr_models.protocol import Design
 
 MOST_RUNS, MOST_SEEDS = 100_000, 100  # well above real use; the first also limits epochs
+MOST_FOLDS = 20
 RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the driver of a Ray job
 PASSWORD_IN_ADDRESS = re.compile(r"://[^/@]*:.*@|[?&]\w*password=", re.IGNORECASE)
 
@@ -122,7 +124,16 @@ class RunOptions(DataOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchOptions(RunOptions):
+class SplitFlags:
+    split_by: Literal["random", "time"] = "random"
+    """time: train on the earliest patients, validate on the next, and test on the latest."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(SplitFlags, RunOptions):
+    folds: int | None = limited(None, 2, MOST_FOLDS)
+    """Nested cross-validation by patient: a search in each of so many folds, and one on everyone for the model."""
+    fold: Suppress[int] = 0  # which the engine asks a study for; 0 is the search on everyone
     data: Path | None = None
     """The data as downloaded. Without it: a small synthetic demo."""
     trials: int | None = limited(None, 1, MOST_RUNS)
@@ -149,12 +160,32 @@ class SearchOptions(RunOptions):
 
     def check(self) -> None:
         super().check()
+        self._check_design()
         for flag, method in (("sampler", "sample_independent"), ("pruner", "prune")):
             if not (
                 isinstance(given := getattr(self, flag), str | None)
                 or (hasattr(given, method) and not isinstance(given, type))
             ):
                 raise InputError(f"{flag} must be one of Optuna's {flag}s, as an object.")
+
+    def _check_design(self) -> None:
+        if self.fold:
+            raise InputError("fold is not a flag. Did you mean folds?")
+        if getattr(self, "date", None) and self.split_by != "time":
+            raise InputError("--date has no meaning without --split-by time. Add that, or leave it out.")
+        own_splits = {
+            "--split-by time": self.folds and self.split_by == "time",
+            "--split-file": self.split_file,
+            "--protocol paper": self.protocol == "paper",
+        }
+        if (flag := self.design.flag) and (other := next((name for name, on in own_splits.items() if on), None)):
+            raise InputError(f"{flag} and {other} each say who is tested. Choose one.")
+        if self.folds and self.final_seeds == 0:
+            raise InputError("--folds scores every patient, and --final-seeds 0 scores nobody. Choose one.")
+
+    @property
+    def design(self) -> Design:
+        return Design(by_time=self.split_by == "time", folds=self.folds or 0, fold=self.fold)
 
     @property
     def sampler_name(self) -> str:

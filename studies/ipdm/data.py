@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 DEMO_PLM = "google/bert_uncased_L-2_H-128_A-2"
 Task = Literal["ad_diagnosis", "ad_progression", "icu_death", "table"]
 OWN_FLAGS = {
-    "ad_diagnosis": ("features", "keep", "decimal"),
-    "ad_progression": ("features", "decimal"),
+    "ad_diagnosis": ("features", "keep", "decimal", "date"),
+    "ad_progression": ("features", "decimal", "date"),
     "icu_death": ("stride_hours",),
-    "table": ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "descriptions"),
+    "table": ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "descriptions", "date"),
 }
 
 
@@ -52,6 +52,8 @@ class ReadingFlags:
 class RecordFlags(ReadingFlags):
     task: Task | None = None
     """What to predict. Default: table with --label, else ad_diagnosis."""
+    date: str | None = None
+    """table, ADNI: the column of dates for --split-by time. Default for ADNI: EXAMDATE."""
 
     @property
     def chosen_task(self) -> Task:
@@ -78,7 +80,7 @@ def load_records(options: RecordOptions, progress: Progress) -> Dataset[Records]
     flags = {flag: value for flag, value in flags.items() if value is not None}
     if stray := flags.keys() - set(OWN_FLAGS[task]):
         raise InputError(f"--{min(stray).replace('_', '-')} has no meaning for --task {task}; leave it out.")
-    flags |= {"split_seed": options.split_seed, "split_file": options.split_file}
+    flags |= {"split_seed": options.split_seed, "split_file": options.split_file, "design": options.design}
 
     if task == "table":
         from ehr_models.data.table import load_table

@@ -38,6 +38,7 @@ def load_cohort(options: CohortOptions, progress: Progress) -> NextVisitData:
         protocol=options.protocol,
         split_seed=options.split_seed,
         split_file=options.split_file,
+        design=options.design,
         cache=options.cache,
         cpus=options.cpus,
         progress=progress,

@@ -31,7 +31,8 @@ from studies.own.export import export_own
 
 NETWORK_DEFAULTS = {"lr": 1e-3, "batch_size": 64, "weight_decay": 0.0}
 NETWORK_SPACE = {"lr": Range(1e-4, 1e-1, log=True)}
-TABLE_FLAGS = ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "split_seed", "split_file")
+READING_FLAGS = ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "date")
+TABLE_FLAGS = (*READING_FLAGS, "split_seed", "split_file")
 CLASS_BASELINES = {
     "majority": DummyClassifier(),
     "logistic_regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)),
@@ -52,6 +53,7 @@ class Options(SearchOptions):
     keep: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
+    date: str | None = None
 
 
 def class_of(model: Any) -> type:
@@ -110,7 +112,8 @@ def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], Data
         return data, None
     if not (data and options.label):
         raise InputError("Give data, a table or the result of split_arrays, and for a table its label column.")
-    table = load_table(data, regression=regression, **{name: getattr(options, name) for name in TABLE_FLAGS})
+    flags = {name: getattr(options, name) for name in TABLE_FLAGS}
+    table = load_table(data, regression=regression, design=options.design, **flags)
     columns = fit_columns(table.train)
     splits = {
         name: ArraySplit(

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ehr_models.data.designs import split_by_time, split_fold
 from ehr_models.data.files.headers import fold
 from ehr_models.data.groups import SEXES, age_bands
 from ehr_models.data.splits import (
@@ -22,7 +23,7 @@ from ehr_models.data.splits import (
 from ehr_models.data.tabular.records import Feature, Records
 from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, NumberTargets
-from ehr_models.protocol import Dataset
+from ehr_models.protocol import ONE_SPLIT, Dataset, Design
 from ehr_models.storage import digest
 
 SHARES = (0.65, 0.15, 0.2)
@@ -69,6 +70,8 @@ class Samples:
     patients: np.ndarray
     targets: ClassTargets | NumberTargets
     groups: Mapping[str, np.ndarray]
+    design: Design = ONE_SPLIT
+    dates: np.ndarray | None = None  # for a split by time
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -78,6 +81,10 @@ class Samples:
         """Each row's split. Rows of one unit stay together, in the stratum of their rarest class."""
         if file is not None:
             return read_split_file(file, units)
+        if self.dates is not None:
+            return split_by_time(units, self.dates, SHARES)
+        if self.design.folds:
+            return split_fold(units, SHARES, seed, self.design, self.targets.values if self.classes else None)
         strata = by_rarity(self.targets.values) if self.classes else None
         return split_patients(units, shares_for(test_share), seed, strata)
 
@@ -116,7 +123,8 @@ class Samples:
             counts={name: int(count) for name, count in counts.items()}
             | {f"{name}_samples": len(part.targets) for name, part in zip(SPLITS, parts, strict=True)},
             synthetic=synthetic,
-            notes=(*notes, *(_scarcity_notes(parts) if self.classes else ())),
+            notes=(*notes, *(_scarcity_notes(parts, self.design) if self.classes else ())),
+            design=self.design,
         )
 
     def _records(self, rows: np.ndarray, features: tuple[Feature, ...]) -> Records:
@@ -143,16 +151,20 @@ def _categories(column: pd.Series, patients: pd.Series) -> tuple[str, ...] | Non
     return tuple(sorted(sharing.index[sharing >= FEWEST_SHARING], key=lambda text: (fold(text), text)))
 
 
-def _scarcity_notes(parts: Sequence[Records]) -> list[str]:
-    classes = parts[TRAIN].targets.classes
+def _scarcity_notes(parts: Sequence[Records], design: Design) -> list[str]:
+    classes, parts = parts[TRAIN].targets.classes, parts if design.has_test else parts[:TEST]
     subjects = np.array(
         [[len(np.unique(part.patients[part.targets.labels == c])) for c in range(len(classes))] for part in parts]
     )
+    remedy = "give fewer --folds" if design.folds else "give a --split-file that puts some in each split"
     for split, lacking in np.argwhere(subjects == 0):
         raise InputError(
-            f"The {SPLITS[split]} split has no sample of {classes[lacking]!r}, so it cannot be learned or scored. "
-            "Use data with more subjects of that class, or give a --split-file that puts some in each split."
+            f"The {SPLITS[split]} split{f' of fold {design.fold}' * bool(design.fold)} has no sample of "
+            f"{classes[lacking]!r}, so it cannot be learned or scored. Use data with more subjects of that class, or "
+            f"{remedy}{' in place of --split-by time' * design.by_time}."
         )
+    if design.folds:  # everyone is tested
+        return []
     rarest = subjects[TEST].argmin()
     if subjects[TEST, rarest] >= FEW_TEST_SUBJECTS:
         return []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ehr_models.data.codes.icd import ICD9
 from ehr_models.data.codes.naming import Coding, Diagnoses
 from ehr_models.data.files.dates import with_day_order
 from ehr_models.data.files.mimic import SUBJECT, Download, places_of_patients, read_patients, require_unique
-from ehr_models.data.files.scan import Scanner
+from ehr_models.data.files.scan import Scanner, connect
 from ehr_models.data.files.tables import TableFile
 from ehr_models.data.files.values import Column
 from ehr_models.data.visits.assembly import NO_TIME, LabRows, assemble, places_in
@@ -37,6 +38,10 @@ REPORTED = Column("storetime", "time", optional=True, may_be_absent=True)  # MIM
 STAYS = """SELECT subject_id, hadm_id, admittime, dischtime, count(*) AS rows FROM source
            GROUP BY ALL ORDER BY subject_id, admittime, dischtime, hadm_id"""
 ANCHORS = [SUBJECT, Column("anchor_year", "integer"), Column("anchor_year_group", "text")]
+ROUGH_YEARS = (
+    "MIMIC-IV's years are the earliest that anchor_year_group allows. The true ones may be up to two later, so "
+    "neighbouring periods overlap by as much."
+)
 
 
 class Mimic:
@@ -92,6 +97,18 @@ def _read(
         join_twins=protocol != "paper",
         skip_uncoded=False,
     )
+
+
+def year_shifts(download: Download, cache: Path | None) -> np.ndarray:
+    """What to take from the years of each patient, in ascending order, to have the earliest that they can truly be."""
+    if download.version == 3:
+        raise InputError(
+            "MIMIC-III shifts each patient's dates by a secret amount, so --split-by time cannot put patients in "
+            "order. Leave it out, or use MIMIC-IV."
+        )
+    table = download.table("patients", ANCHORS)
+    with connect(cache) as scanner:
+        return _year_shifts(scanner, table)
 
 
 def _year_shifts(scanner: Scanner, table: TableFile) -> np.ndarray:

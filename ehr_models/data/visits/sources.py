@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from ehr_models.data.files.cache import read_once
 from ehr_models.data.files.mimic import SYNTHETIC_MARKER, find_download, holds_download
 from ehr_models.data.files.scan import Scanner, connect
 from ehr_models.data.visits.meds import Meds, shards_of
-from ehr_models.data.visits.mimic_timelines import Mimic
+from ehr_models.data.visits.mimic_timelines import Mimic, year_shifts
 from ehr_models.data.visits.plain_tables import PlainTables, holds_plain_tables
 from ehr_models.data.visits.samples import Vocabulary
 from ehr_models.data.visits.timelines import Protocol, Timelines
@@ -48,6 +49,7 @@ class Source:
     most_patients: int | None = None  # a larger cohort is sampled
     synthetic: bool = False
     own_splits: Callable[[np.ndarray], np.ndarray] | None = None  # a MEDS dataset's, for these patients
+    year_shifts: Callable[[], np.ndarray] | None = None  # of each patient, where dates are not the true ones
     notes: tuple[str, ...] = ()
 
 
@@ -88,7 +90,7 @@ def read_source(
         folder, mimic = download.root, Mimic(download)
         timelines = timelines_of([table.path for table in mimic.tables.values()], mimic.read)
         shares, most = ((6000, 493, 1000), None) if download.version == 3 else ((8000, 1000, 1000), 10_000)
-        source = Source(download.name, shares, most)
+        source = Source(download.name, shares, most, year_shifts=partial(year_shifts, download, cache))
     else:
         raise InputError(
             f"{path} {'holds no records that can be read' if path.is_dir() else 'is not a folder'}. Give a folder with "
