@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,6 +17,8 @@ from studies.engine.storage.folder import Folder
 
 if TYPE_CHECKING:
     from studies.engine.evaluation.intervals import Estimate
+
+SAME_FOLDS = "Run both on the same patients, with the same --folds and --split-seed."
 
 
 @dataclass(frozen=True)
@@ -67,17 +70,32 @@ def _summary(folder: Folder) -> dict[str, Any]:
 
 
 def _paired_estimates(folders: list[Folder], summaries: list[dict[str, Any]]) -> list[dict[str, Estimate]]:
+    from studies.engine.evaluation.folds import pool
+
+    first, second = (summary.get("folds", []) for summary in summaries)
+    if len(first) != len(second):
+        raise InputError(f"{folders[0].name!r} and {folders[1].name!r} cannot be paired. {SAME_FOLDS}")
+    if not first:
+        return _of_one_test(folders, summaries)
+    folds = [_of_one_test(folders, pair, fold) for fold, pair in enumerate(zip(first, second, strict=True), 1)]
+    return [pool(study) for study in zip(*folds, strict=True)]
+
+
+def _of_one_test(
+    folders: list[Folder], summaries: Sequence[dict[str, Any]], fold: int = 0
+) -> list[dict[str, Estimate]]:
     from ehr_models.metrics import CodeTargets
     from studies.engine.evaluation.intervals import estimates
     from studies.engine.evaluation.summary import WINNER
     from studies.engine.storage.answers import load_answers, predictions_of
 
-    answers = [load_answers(folder) for folder in folders]
+    answers = [load_answers(folder, fold) for folder in folders]
     first, second = (f"{folder.name!r}" for folder in folders)
     if set(answers[0][0].tolist()) != set(answers[1][0].tolist()):
+        same_split = f"Run {second} under a new --name with --split-file {folders[0].private / 'split.csv'}."
         raise InputError(
-            f"{first} and {second} were tested on different patients, so they cannot be paired. Run {second} under "
-            f"a new --name with --split-file {folders[0].private / 'split.csv'}."
+            f"{first} and {second} were tested on different patients, so they cannot be paired. "
+            + (SAME_FOLDS if fold else same_split)
         )
     questions = []
     for patients, targets in answers:

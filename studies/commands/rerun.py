@@ -49,6 +49,10 @@ def rerun(options: Options) -> dict[str, float]:
     from studies.engine.storage.invocation import load_invocation
 
     folder, run = _find(options)
+    if options.save_model and run.fold:
+        raise InputError(
+            f"{run.id} is a run of fold {run.fold}, and is only scored. Save one of the search on everyone."
+        )
     invocation = load_invocation(folder)
     flags = replace(invocation.options, data=options.data.absolute()) if options.data else invocation.options
     model = options.save_model and options.save_model.absolute()
@@ -59,6 +63,8 @@ def rerun(options: Options) -> dict[str, float]:
         folder.check_data(same := study.data.fingerprint == folder.read_manifest()["identity"]["data_fingerprint"])
         if not same:
             raise InputError("This is not the data, or the split, that the study had. Give --data the original.")
+        if run.fold:
+            study = invocation.describe(replace(flags, fold=run.fold), display.progress)
         display.say(f"{folder.name}, {run.name}{' (SYNTHETIC data)' * study.data.synthetic}")
         state, valid = retrain(study, flags, run, display.progress, model)
         display.say("\n".join(_comparison(run, state, valid)))

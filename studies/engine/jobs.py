@@ -25,6 +25,7 @@ class Job:
     kind: str  # one of KINDS, or that of a shared stage
     name: str  # as MLflow shows it
     label: str = ""  # a trial's short name
+    fold: int = 0  # of a cross-validation, from 1
     build: Build
     settings: Settings
     seed: int

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ehr_models.errors import InputError
 from ehr_models.protocol import Progress
-from studies.engine.evaluation.budget import Budget
+from studies.engine.evaluation import folds
 from studies.engine.evaluation.choice import choose
 from studies.engine.evaluation.summary import score_on_test, summarise
 from studies.engine.export import export_winner
@@ -34,26 +35,33 @@ def run_study(
     seconds: dict[str, float] = {}
     with opened(options, display) as session:
         with _timed(seconds, "reading data"):
-            study = with_flags(describe(options, session.display.progress), options)
-        data, budget = study.data, Budget.of(study, options)
-        session.begin(search_identity(study, options), [data], budget.needs(study, options))
+            study = read_study(options, describe, session.display.progress)
+        data, budgets = study.data, folds.budgets_of(study, options)
+        session.begin(search_identity(study, options), [data], folds.needs_of(study, options, budgets))
         save_split(session.folder, data, study.row_digests)
         save_invocation(session.folder, options, describe)
-        session.display.say(f"{introduction(study)}; {budget.trials.runs} trials of up to {study.epochs} epochs.")
+        trials = f"{budgets[0].trials.runs} trials of up to {study.epochs} epochs"
+        session.display.say(
+            f"{introduction(study)}; {trials}{f' in each of {len(budgets)} searches' * bool(study.folds)}."
+        )
         for note in (*study.notes, study.forecast):
             session.display.say_once(note)
 
-        search = Search(study, options, session.record, session.folder)
+        search = Search(study, folds.for_one_search(options), session.record, session.folder)
         session.on_progress = LiveReport(session, search)
         with _timed(seconds, "searching"):
             session.run("Trials", search)
         with _timed(seconds, "finalists and final seeds"):
             choice = choose(session, search)
-            if results := score_on_test(session, choice):
+            if study.folds:
+                results = folds.train_on_everyone(session, choice)
+            elif results := score_on_test(session, choice):
                 save_answers(session.folder, data.test)
+        with _timed(seconds, "folds") if study.folds else nullcontext():
+            tested = folds.cross_validate(session, study, options)
         session.release_workers()
 
-        summary = summarise(session, choice, results)
+        summary = folds.summarise_folds(session, choice, tested) if tested else summarise(session, choice, results)
         session.folder.write_summary(summary)
         runs = session.record.runs
         evidence = Evidence(study=study, objective=search.objective, runs=runs, summary=summary, seconds=seconds)
@@ -67,6 +75,19 @@ def run_study(
     return summary
 
 
+def read_study(options: Options, describe: Callable[[Options, Progress], Study], progress: Progress) -> Study:
+    """With the flags' budget, and its folds. Each is described afresh, so all that it fits is its own."""
+
+    def described(flags: Options) -> Study:
+        study = describe(flags, progress)
+        if study.data.design != flags.design:
+            raise InputError(f"{flags.design.flag} cannot split data that is already split. Leave it out.")
+        return with_flags(study, flags)
+
+    study = described(options)
+    return replace(study, folds=[described(replace(options, fold=1 + fold)) for fold in range(options.folds or 0)])
+
+
 def with_flags(study: Study, options: SearchOptions) -> Study:
     seeds = study.final_seeds if options.final_seeds is None else options.final_seeds
     return replace(study, epochs=options.epochs or study.epochs, final_seeds=seeds)
@@ -74,10 +95,11 @@ def with_flags(study: Study, options: SearchOptions) -> Study:
 
 def introduction(study: Study) -> str:
     data = study.data
-    return (
-        f"{study.model} on {data.source}{' (SYNTHETIC data)' * data.synthetic}: {len(data.train.targets):,} training, "
-        f"{len(data.valid.targets):,} validation and {len(data.test.targets):,} test samples"
-    )
+    train, valid, test = (len(split.targets) for split in (data.train, data.valid, data.test))
+    sizes = f"{train:,} training, {valid:,} validation and {test:,} test samples"
+    if study.folds:
+        sizes = f"{sum(len(part.data.test.targets) for part in study.folds):,} samples in {len(study.folds)} folds"
+    return f"{study.model} on {data.source}{' (SYNTHETIC data)' * data.synthetic}: {sizes}"
 
 
 def search_identity(study: Study, options: SearchOptions) -> dict[str, Any]:
@@ -86,6 +108,7 @@ def search_identity(study: Study, options: SearchOptions) -> dict[str, Any]:
         study.model,
         options,
         **study.facts,
+        **({"folds": options.folds} if options.folds else {"split_by": "time"} if options.design.by_time else {}),
         data_fingerprint=study.data.fingerprint,
         space=study.space.as_json(),
         epochs=study.epochs,

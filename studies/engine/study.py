@@ -1,7 +1,7 @@
 """What a script asks the engine to study."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,7 @@ class Study:
     # From a model and a split, what it predicts with only some of its inputs. The confirmation scores each.
     parts: Callable[[Any, Any], Mapping[str, Any]] | None = None
     views: Sequence[View] = ()  # the report's sections that are particular to this model
+    folds: Sequence["Study"] = ()  # the engine's: the same study on each fold's data
 
     @property
     def default_arm(self) -> str:
@@ -101,7 +102,7 @@ class Study:
     def job(self, settings: Settings, seed: int, *, build: Build | None = None, **details: Any) -> Job:
         """A job that trains and validates on this study's data."""
         stage = None if build else self.stage(settings)
-        return Job(
+        job = Job(
             build=build or self.build,
             settings=settings,
             seed=seed,
@@ -110,3 +111,7 @@ class Study:
             needs=stage.job() if stage else None,
             **{"epochs": self.epochs, **details},
         )
+        if fold := self.data.design.fold:  # its models are only scored, so it keeps no weights but a stage's
+            needs = job.needs and replace(job.needs, name=f"fold {fold}, {job.needs.name}", fold=fold)
+            return replace(job, name=f"fold {fold}, {job.name}", fold=fold, needs=needs, keep_weights_above=None)
+        return job

@@ -39,7 +39,11 @@ def _by_content(digests: np.ndarray | None, split: StoredSplit) -> Seen:
     if digests is None or not split.rows:
         return Seen(None, "no column names them, and the study's private folder has no record of its rows")
     used = np.concatenate([split.rows["train"], split.rows["valid"]])
-    if np.isin(split.rows["test"], used).mean() <= MOST_EQUAL_BY_CHANCE:
+    # After cross-validation nobody is left in test.
+    apart, others = (
+        (split.rows["test"], used) if len(split.rows["test"]) else (split.rows["valid"], split.rows["train"])
+    )
+    if np.isin(apart, others).mean() <= MOST_EQUAL_BY_CHANCE:
         return Seen(np.isin(digests, used), "by their rows' values")
     if (places := _places_in_own_file(digests, split)) is not None:
         return Seen(np.isin(np.arange(len(digests)), places[: len(used)]), "by their places in the study's own file")

@@ -11,6 +11,7 @@ from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.content import Page, Section
 from studies.engine.report.evidence import Evidence
 from studies.engine.report.sections import binary, findings, scores, space_checks, training_checks
+from studies.engine.report.sections.folds import folds
 from studies.engine.report.sections.subgroups import subgroups
 from studies.engine.report.verdict import headline_metric, verdict
 from studies.engine.report.words import counted, number, settings_text
@@ -45,6 +46,7 @@ def compose(evidence: Evidence, folder: Folder) -> Page:
     views = (*CHECKS, *study.views, *ACCOUNTS) if evidence.leaders else ()
     sections = [
         scores.on_test(evidence),
+        folds(evidence),
         *_from_predictions(evidence, folder),
         *(view(evidence) for view in views),
         scores.cohort(evidence),
@@ -98,7 +100,7 @@ def _so_far(evidence: Evidence) -> list[str]:
 
 def _from_predictions(evidence: Evidence, folder: Folder) -> list[Section]:
     summary, data = evidence.summary, evidence.study.data
-    if not summary.get("test"):
+    if not summary.get("test") or "folds" in summary:
         return []
     runs = [evidence.by_id[run] for run in summary["final_runs"][WINNER]]
     sections = []

@@ -21,7 +21,7 @@ def trials_frame(study: str | Path) -> "pd.DataFrame":
 
     folder = Folder(Path(study))
     with Record.reading(folder) as record:
-        trials = _best_first([run for run in record.runs if run.kind == "trial"])
+        trials = _best_first([run for run in record.runs if run.kind == "trial" and not run.fold])
     errors = [path.read_text("utf-8") if (path := folder.error(run.id)).exists() else "" for run in trials]
     return pd.DataFrame(trial_rows(trials)).assign(error=errors)
 

@@ -13,6 +13,7 @@ def snapshot(title: str, dispatcher: Dispatcher) -> dict[str, Any]:
     runs = [run for source in sources for run in source.runs]
     ended = [run for run in runs if run.state != "running"]
     trials = [run for run in record.runs if run.kind == "trial"]
+    fold = (runs or trials)[-1].fold if runs or trials else 0  # two folds' scores are of different patients
     return {
         "state": "running",
         "host": socket.gethostname(),
@@ -37,6 +38,6 @@ def snapshot(title: str, dispatcher: Dispatcher) -> dict[str, Any]:
         ],
         "leaders": [
             {"name": run.name, "objective": run.objective, "score": run.valid[run.objective]}
-            for run in leaders(trials)[:3]
+            for run in leaders(run for run in trials if run.fold == fold)[:3]
         ],
     }

@@ -1,6 +1,7 @@
 """The test split's patients and answers, kept beside the predictions so that scoring again needs no data."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
@@ -11,10 +12,8 @@ from ehr_models.ragged import Ragged
 from ehr_models.storage import replacing
 from studies.engine.storage.folder import Folder
 
-FILE = "test_answers.npz"
 
-
-def save_answers(folder: Folder, test: Split) -> None:
+def save_answers(folder: Folder, test: Split, fold: int = 0) -> None:
     arrays, targets = {"patients": np.array(test.patients.tolist())}, test.targets
     if isinstance(targets, ClassTargets):
         arrays |= {"labels": targets.labels, "classes": np.array(targets.classes)}
@@ -24,17 +23,17 @@ def save_answers(folder: Folder, test: Split) -> None:
         arrays["values"] = targets.values
     else:
         return
-    with replacing(folder.private / FILE) as file:
+    with replacing(_path(folder, fold)) as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def load_answers(folder: Folder) -> tuple[np.ndarray, ClassTargets | CodeTargets | NumberTargets]:
+def load_answers(folder: Folder, fold: int = 0) -> tuple[np.ndarray, ClassTargets | CodeTargets | NumberTargets]:
     """Each test sample's patient, and the answers."""
-    if not (folder.private / FILE).exists():
+    if not _path(folder, fold).exists():
         raise InputError(
             f"{folder.private} lacks the test answers. MLflow never has them: use the folder that the study ran in."
         )
-    with np.load(folder.private / FILE) as stored:
+    with np.load(_path(folder, fold)) as stored:
         if "values" in stored:
             return stored["patients"], NumberTargets(stored["values"])
         if "labels" in stored:
@@ -48,3 +47,7 @@ def predictions_of(folder: Folder, run_ids: Iterable[str], split: str = "test") 
         with np.load(folder.predictions(run_id)) as stored:
             predictions.append(stored[split])
     return predictions
+
+
+def _path(folder: Folder, fold: int) -> Path:
+    return folder.private / f"test_answers{f'_of_fold_{fold}' * bool(fold)}.npz"

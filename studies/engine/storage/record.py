@@ -41,6 +41,7 @@ class Run:
     kind: str
     name: str
     label: str = ""
+    fold: int = 0
     settings: Settings
     seed: int
     epochs: int
@@ -189,6 +190,7 @@ class Record:
         trial = trial or self.study().ask()
         facts = {name: getattr(job, name) for name in ("key", "kind", "name", "label", "seed", "epochs", "objective")}
         facts |= {"id": f"{job.kind}-{len(self.runs)}", "settings": dict(job.settings)}
+        facts |= {"fold": job.fold} if job.fold else {}
         trial.set_user_attr("run", facts)
         self._open[facts["id"]] = trial
         return self._add(Run(**facts, search=trial.study.study_name.removeprefix(self.prefix), params=trial.params))

@@ -200,6 +200,7 @@ class Mirror:
         if run.id not in self.opened:
             started = curve[0]["time"] - curve[0]["seconds"] if curve else run.ended
             tags = {"kind": run.kind, "trial_state": "running"} if run.kind == "trial" else {"kind": run.kind}
+            tags |= {"fold": str(run.fold)} if run.fold else {}
             tags |= next(start["tags"] for start in reversed(self.starts) if start["from"] <= run.number)
             self._open(run.id, run.name, started or 0, tags | {"mlflow.parentRunId": self.remote["study"].run_id})
             params = {**run.settings, "seed": run.seed, "epochs": run.epochs}
