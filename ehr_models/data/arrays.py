@@ -72,7 +72,9 @@ def split_arrays(
             groups={kind: members[rows] for kind, members in groups.items()},
         )
     return Dataset(
-        **parts,
+        train=parts["train"],
+        valid=parts["valid"],
+        test=parts["test"],
         source=source,
         fingerprint=digest(inputs, numbers, classes, patients, splits),
         counts={"patients": len(np.unique(patients)), "samples": len(inputs)}
