@@ -82,7 +82,8 @@ def read_study(options: Options, describe: Callable[[Options, Progress], Study],
         study = describe(flags, progress)
         if study.data.design != flags.design:
             raise InputError(f"{flags.design.flag} cannot split data that is already split. Leave it out.")
-        return with_flags(study, flags)
+        design = {"folds": flags.folds} if flags.folds else {"split_by": "time"} if flags.design.by_time else {}
+        return replace(with_flags(study, flags), facts={**study.facts, **design})
 
     study = described(options)
     return replace(study, folds=[described(replace(options, fold=1 + fold)) for fold in range(options.folds or 0)])
@@ -108,7 +109,6 @@ def search_identity(study: Study, options: SearchOptions) -> dict[str, Any]:
         study.model,
         options,
         **study.facts,
-        **({"folds": options.folds} if options.folds else {"split_by": "time"} if options.design.by_time else {}),
         data_fingerprint=study.data.fingerprint,
         space=study.space.as_json(),
         epochs=study.epochs,
