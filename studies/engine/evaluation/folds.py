@@ -20,6 +20,7 @@ from studies.engine.evaluation.budget import Budget, Work
 from studies.engine.evaluation.choice import Choice, choose
 from studies.engine.evaluation.intervals import Estimate
 from studies.engine.evaluation.summary import WINNER, score_on_test, summarise
+from studies.engine.jobs import Job
 from studies.engine.options import SearchOptions
 from studies.engine.session.session import Session
 from studies.engine.storage.answers import save_answers
@@ -108,8 +109,17 @@ def train_on_everyone(session: Session, choice: Choice) -> list[ArmResult[Arm]]:
     arm = Arm(
         name=WINNER, study=search.study, objective=search.objective, settings=choice.winner.settings, keeps_model=True
     )
-    jobs = [replace(job, name="saved model", test=None) for job in arm.jobs(final_seeds(session.options.seed, 1))]
+    jobs = list(map(_untested, arm.jobs(final_seeds(session.options.seed, 1))))
     return train(session, "Saved model", [(arm, jobs)])
+
+
+def _untested(job: Job) -> Job:
+    """With a probe, even an empty one, it keeps its predictions for validation."""
+    return replace(job, name=f"everyone, {job.name}", test=None, probe=job.probe or _nothing)
+
+
+def _nothing(model: Any, split: Any) -> dict[str, np.ndarray]:
+    return {}
 
 
 def summarise_folds(session: Session, choice: Choice, folds: Sequence[Fold]) -> dict[str, Any]:
