@@ -32,7 +32,8 @@ def verdict(summary: Mapping[str, Any]) -> list[str]:
     metric = headline_metric(summary)
     score = summary["test"][metric]
     interval = "from too few patients for an interval" if math.isnan(score["low"]) else f"95% interval {bounds(score)}"
-    headline = f"Tuned {summary['model']} scores {metric_name(metric)} {number(score['mean'])} on test, {interval}."
+    where = f"over {len(summary['folds'])} held-out folds" if "folds" in summary else "on test"
+    headline = f"Tuned {summary['model']} scores {metric_name(metric)} {number(score['mean'])} {where}, {interval}."
     return [headline, *comparisons(summary), setting, looks_sentence(summary)]
 
 

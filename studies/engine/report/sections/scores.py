@@ -80,7 +80,7 @@ def seeds(evidence: Evidence) -> Section | None:
             clauses[-1] += f", beside a gain of {gain} over the {labels[default]}"
     if not panels:
         return None
-    final_seeds = len(summary["final_runs"].get(WINNER, ()))
+    final_seeds = len(summary["final_runs"].get(WINNER, ())) // (len(evidence.study.folds) or 1)
     return Section(
         "Seed reruns",
         f"Over fresh seeds {', and '.join(clauses)}.",
@@ -114,6 +114,8 @@ def settings(evidence: Evidence) -> Section:
 def cohort(evidence: Evidence) -> Section:
     data = evidence.study.data
     splits = {"training": data.train, "validation": data.valid, "test": data.test}
+    if evidence.study.folds:
+        splits = {"the saved model's training": data.train, "its validation": data.valid}
     sizes = {name: len(np.unique(split.patients)) for name, split in splits.items()}
     read = f"Of {data.counts['patients']:,} patients read, " if "patients" in data.counts else "In all, "
     return Section(
