@@ -33,10 +33,12 @@ BUDGET = {"folds": 2, "trials": 2, "epochs": 1, "finalists": 1, "final_seeds": 1
 
 
 def search(options, describe):
-    """With no report or model, which take most of the time."""
+    """With no report or model and few baselines, which take most of the time."""
 
     def unsaved(*arguments):
-        return replace(describe(*arguments), export=None)
+        study = describe(*arguments)
+        baselines = {name: one for name, one in study.baselines.items() if name in ("logistic_regression", "majority")}
+        return replace(study, export=None, baselines=baselines)
 
     with inline(), mock.patch.object(engine, "write_report"):
         return engine.run_study(options, unsaved)
@@ -52,7 +54,7 @@ def fitted_and_chosen(options, describe):
     summary, folder = search(options, describe), Folder(options.folder)
     runs = [run for run in runs_of(options) if run.fold == 2]
     finals = [run.id for run in runs if run.kind == "final"]
-    assert len(runs) > len(finals) > 2
+    assert len(runs) > len(finals) > 0
     return summary["folds"][1]["test"], {
         "patients": load_answers(folder, 2)[0].tolist(),
         "runs": [(run.name, run.settings, run.seed, run.valid, run.curve[-1].get("train_loss")) for run in runs],
@@ -81,17 +83,12 @@ def test_a_folds_test_labels_change_nothing_in_ipdm(tmp_path):
     data, plm = write_table(tmp_path / "data" / "table.csv", patients=50), save_model(tmp_path / "plm", **SMALL)
     flags = {"data": data, "label": "outcome", "subject": "mrn", "positive": "live", "plm": plm, "keep": ("ferritin",)}
     options = ipdm_search.Options(out=tmp_path / "a", **flags, **BUDGET)
-
-    def describe(*arguments):
-        study = ipdm_search.study(*arguments)
-        return replace(study, baselines={name: study.baselines[name] for name in ("one_expert", "logistic_regression")})
-
-    score, before = fitted_and_chosen(options, describe)
+    score, before = fitted_and_chosen(options, ipdm_search.study)
     table = pd.read_csv(data)
     tested = table.mrn.isin(before["patients"])
     table.loc[tested, "outcome"] = table.outcome[tested].map({"live": "=die", "=die": "live"})
     table.to_csv(data, index=False)
-    changed, after = fitted_and_chosen(replace(options, out=tmp_path / "b"), describe)
+    changed, after = fitted_and_chosen(replace(options, out=tmp_path / "b"), ipdm_search.study)
     assert changed["auroc"]["mean"] == pytest.approx(1 - score["auroc"]["mean"])
     np.testing.assert_equal(after, before)
 
