@@ -13,7 +13,7 @@ def snapshot(title: str, dispatcher: Dispatcher) -> dict[str, Any]:
     runs = [run for source in sources for run in source.runs]
     ended = [run for run in runs if run.state != "running"]
     trials = [run for run in record.runs if run.kind == "trial"]
-    fold = (runs or trials)[-1].fold if runs or trials else 0  # two folds' scores are of different patients
+    fold = runs[-1].fold if runs and dispatcher.busy else 0  # two folds' scores are of different patients
     return {
         "state": "running",
         "host": socket.gethostname(),
