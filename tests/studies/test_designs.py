@@ -29,7 +29,7 @@ from tests.studies import toy
 from tests.studies.inline import inline
 from tests.studies.serving.winners import write_table, write_visits
 
-BUDGET = {"folds": 2, "trials": 2, "epochs": 1, "finalists": 1, "final_seeds": 1}
+BUDGET = {"folds": 2, "trials": 2, "epochs": 1, "finalists": 1, "final_seeds": 1, "confirm": False}
 
 
 def search(options, describe):

@@ -157,7 +157,7 @@ def budgets_of(study: Study, options: SearchOptions) -> list[Budget]:
     budget = Budget.of(study, options)
     if study.folds:
         budget = replace(budget, finals=[Work("saved model", 1, study.epochs)])
-    return [budget, *(Budget.of(part, options) for part in study.folds)]
+    return [budget, *(Budget.of(part, replace(options, confirm=False)) for part in study.folds)]
 
 
 def needs_of(study: Study, options: SearchOptions, budgets: Sequence[Budget]) -> Needs:
