@@ -48,11 +48,12 @@ class Estimator:
 
     def weights(self) -> dict[str, Tensor]:
         """The bytes of its skops file."""
-        import skops.io
-
-        return {"skops": torch.frombuffer(bytearray(skops.io.dumps(self.estimator)), dtype=torch.uint8)}
+        return {name: torch.from_numpy(array) for name, array in self.saved().items()}
 
     state = weights
+
+    def saved(self) -> dict[str, np.ndarray]:
+        return {"skops": to_skops(self.estimator)}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         if not self.fitted:  # it never changes after that
@@ -61,21 +62,29 @@ class Estimator:
 
     @classmethod
     def restored(cls, weights: Mapping[str, Tensor], own: Mapping[str, type]) -> "Estimator":
-        """Only scikit-learn's types are loaded, and the user's `own`, which are given by the names that they had."""
-        import skops.io
-
-        content = weights["skops"].numpy().tobytes()
-        types = skops.io.get_untrusted_types(data=content)
-        if others := [name for name in types if not name.startswith(TRUSTED) and name not in own]:
-            raise InputError(
-                f"The fitted estimator holds a {others[0]}, which is not scikit-learn's and is not loaded."
-            )
-        for name, one in own.items():
-            if name.startswith("__main__."):  # skops looks for it there
-                vars(sys.modules["__main__"]).setdefault(one.__name__, one)
         model = cls.__new__(cls)
-        model.estimator, model.fitted = skops.io.loads(content, trusted=types), True
+        model.estimator, model.fitted = from_skops(weights["skops"].numpy(), own), True
         return model
+
+
+def to_skops(estimator: Any) -> np.ndarray:
+    import skops.io
+
+    return np.frombuffer(bytearray(skops.io.dumps(estimator)), np.uint8)
+
+
+def from_skops(saved: np.ndarray, own: Mapping[str, type] = {}) -> Any:
+    """Only scikit-learn's types are loaded, and the user's `own`, which are given by the names that they had."""
+    import skops.io
+
+    content = saved.tobytes()
+    types = skops.io.get_untrusted_types(data=content)
+    if others := [name for name in types if not name.startswith(TRUSTED) and name not in own]:
+        raise InputError(f"The fitted estimator holds a {others[0]}, which is not scikit-learn's and is not loaded.")
+    for name, one in own.items():
+        if name.startswith("__main__."):  # skops looks for it there
+            vars(sys.modules["__main__"]).setdefault(one.__name__, one)
+    return skops.io.loads(content, trusted=types)
 
 
 def probabilities(classifier: Any, inputs: np.ndarray) -> np.ndarray:

@@ -40,6 +40,10 @@ class Targets(ABC):
     def take(self, rows: np.ndarray) -> "Targets":
         raise NotImplementedError
 
+    def constant(self, others: "Targets") -> np.ndarray | None:
+        """The predictions for `others` of a model that knows only these answers, and says the same of everyone."""
+        return None
+
     def limits(self, metric: str) -> tuple[float, float]:
         return 0, 1
 
@@ -88,6 +92,9 @@ class ClassTargets(Targets):
         """Of each class. They are smoothed, so that a class with no sample stays possible."""
         counts_C = np.bincount(self.labels, minlength=len(self.classes)) + 0.5
         return counts_C / counts_C.sum()
+
+    def constant(self, others: Targets) -> np.ndarray:
+        return np.tile(self.shares, (len(others), 1))
 
     def loss(self, predictions: np.ndarray) -> float:
         """The log loss."""
@@ -147,6 +154,10 @@ class CodeTargets(Targets):
     def take(self, rows: np.ndarray) -> "CodeTargets":
         return CodeTargets(self.codes.take(rows))
 
+    def constant(self, others: Targets) -> np.ndarray:
+        assert isinstance(others, CodeTargets)
+        return np.tile(np.argsort(-np.bincount(self.codes.values), kind="stable")[: others.depth], (len(others), 1))
+
     @property
     def metrics(self) -> tuple[str, ...]:
         return "weighted_f1", *(f"recall_at_{k}{form}" for form in ("", "_capped") for k in RECALL_DEPTHS)
@@ -200,6 +211,9 @@ class NumberTargets(Targets):
 
     def take(self, rows: np.ndarray) -> "NumberTargets":
         return NumberTargets(self.values[rows])
+
+    def constant(self, others: Targets) -> np.ndarray:
+        return np.full(len(others), self.values.mean())
 
     def loss(self, predictions: np.ndarray) -> float:
         return float(np.mean((predictions - self.values) ** 2))

@@ -46,8 +46,8 @@ def study(options: Options, progress: Progress) -> Study:
     from ehr_models.ipdm.language_model import NO_PROMPT
     from ehr_models.ipdm.model import IPDM
     from ehr_models.ipdm.probes import prompt_and_numbers
-    from ehr_models.ipdm.rivals.baselines import BASELINES
-    from studies.engine.study import Baseline, Study
+    from studies.engine.study import Study
+    from studies.ipdm.baselines import baselines, departures
     from studies.ipdm.costs import estimate_costs
     from studies.ipdm.export import export_ipdm
     from studies.ipdm.rounds import likeliest_first, rounds
@@ -80,11 +80,9 @@ def study(options: Options, progress: Progress) -> Study:
         weight_bytes=costs.weight_bytes,
         trial_bytes=costs.trial_bytes,
         export_bytes=costs.export_bytes,
-        baselines={
-            "one_expert": Baseline(changes={"experts": 1, "top_k": 1}),  # the language model without the gate
-            **{name: Baseline(build, epochs=1, seeded=name != "majority") for name, build in BASELINES.items()},
-        },
+        baselines=baselines(data, options),
         defaults_from="paper",
+        departures=departures,
         views=VIEWS,
         export=partial(export_ipdm, data, options),
         facts={"task": task},

@@ -53,10 +53,10 @@ def study(
     """Your own `backbones` are searched unless --backbone says otherwise, and `searched` adds to SPACE."""
     # Imported here so that --help need not wait for PyTorch.
     from ehr_models.mplite.backbones import BACKBONES
-    from ehr_models.mplite.baselines import Frequency, History
     from ehr_models.mplite.model import MPLite
     from ehr_models.mplite.settings import IDLE, check_settings, paper_settings
-    from studies.engine.study import Baseline, Study
+    from studies.engine.study import Study
+    from studies.mplite.baselines import baselines, departures
     from studies.mplite.costs import footprint, largest_settings
     from studies.mplite.export import export_mplite
     from studies.mplite.parts import NO_LABS, code_facts, lab_pretraining, without_labs
@@ -73,6 +73,7 @@ def study(
     space, build = space if has_labs else without_labs(space, options.space), partial(MPLite, backbones=known)
     space = space.acting(() if Folder(options.folder).predates_rules else IDLE)
     weight_bytes, trial_bytes = footprint(build, data.train, largest_settings(space))
+    export = partial(export_mplite, data, options.protocol, own=backbones)
     return Study(
         model="MPLite",
         build=build,
@@ -84,14 +85,11 @@ def study(
         epochs=epochs,
         final_seeds=final_seeds,
         stage=lab_pretraining(data.pool, pretrain_epochs, options.seed),
-        baselines={
-            **({"without_mplite": Baseline(changes={"lab_input": "none"})} if has_labs else {}),
-            "history": Baseline(History, epochs=1, seeded=False),
-            "frequency": Baseline(Frequency, epochs=1, seeded=False),
-        },
+        baselines=baselines(data.train, export),
         defaults_from="paper",
+        departures=partial(departures, pretrain_epochs),
         views=VIEWS,
-        export=partial(export_mplite, data, options.protocol, own=backbones),
+        export=export,
         facts={
             "task": options.chosen_task,
             **({"pretrain_epochs": pretrain_epochs} if has_labs else {}),

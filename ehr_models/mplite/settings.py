@@ -12,6 +12,7 @@ from ehr_models.mplite.schedule import DECAYS
 from ehr_models.protocol import Idle, Settings
 
 LARGEST_SIZE = 4096
+PAPER_EPOCHS = 100  # of training, and of pretraining
 PRETRAINING = {"lr": 1e-3, "batch_size": 64}
 IDLE = (
     Idle(("hidden_size",), ("lab_input",), lambda labs: labs in ("none", "raw"), "without the lab encoder"),

@@ -37,6 +37,10 @@ def load_trained(folder: Path, classes: Iterable[type] = ()) -> "TrainedMPLite |
             from ehr_models.trained.own import TrainedOwn
 
             return TrainedOwn(facts, weights, classes)
+        if "baseline" in facts:
+            from ehr_models.trained.baselines import TableBaseline, VisitsBaseline
+
+            return TableBaseline(facts, weights) if "columns" in facts else VisitsBaseline(facts, weights)
         if facts["model"] == "MPLite":
             from ehr_models.trained.mplite import TrainedMPLite
 

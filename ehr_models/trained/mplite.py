@@ -31,11 +31,15 @@ class TrainedMPLite:
         self.facts = facts
         self.vocabulary = Vocabulary(tuple(facts["codes"]), tuple(facts["labs"]), facts["system"])
         self.outcome = Outcome(facts["task"], tuple(facts["outcome"])) if facts["outcome"] else None
+        self.predictor = self._rebuilt(weights, known)
+
+    def _rebuilt(self, weights: Mapping[str, Tensor], known: Iterable[type]) -> Predictor:
+        facts = self.facts
         n_outputs = 1 if self.outcome else len(self.vocabulary.codes)
         own = find_class(facts["class"], Backbone, known) if facts.get("class") else None
         if own and class_facts(own)["code"] != facts["class"]["code"]:
             raise edited(own.__name__)
-        self.predictor = Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
+        return Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
 
     def answer(self, rows: pd.DataFrame, top: int = TOP) -> pd.DataFrame:
         """A prediction for each row of `visits`, `abnormal_labs` and, under the paper's protocol, `next_admitted`."""

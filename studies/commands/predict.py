@@ -153,7 +153,7 @@ def _study_of(model: Path, studies: Path) -> Folder | None:
     if not (model / ORIGIN).exists():
         return None
     wanted = json.loads((model / ORIGIN).read_text())["study_id"]
-    for study in map(Folder, (model.resolve().parent, *sorted(studies.glob("*/")))):
+    for study in map(Folder, (*model.resolve().parents[:2], *sorted(studies.glob("*/")))):
         with suppress(InputError, OSError):  # no study, or another user's
             if study.read_manifest().get("id") == wanted and study.private.is_dir():
                 return study

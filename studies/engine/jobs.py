@@ -11,7 +11,7 @@ from ehr_models.protocol import Build, Settings
 from studies.engine.options import RunOptions
 
 State = Literal["running", "complete", "pruned", "diverged", "failed", "cancelled"]
-KINDS = ("trial", "finalist", "confirmation", "final")
+KINDS = ("trial", "finalist", "confirmation", "rival", "final")  # a "rival" run tunes or ranks a baseline
 SortKey = tuple[float, float]
 # An epoch's "time" (seconds since 1970), its "seconds", and its "train_..." and "valid_..." scores.
 Epoch = dict[str, float]
@@ -35,6 +35,7 @@ class Job:
     objective: str = "loss"
     prunable: bool = False
     ends_on_plateau: bool = False
+    optional: bool = False  # whether the study goes on if it fails
     needs: "Job | None" = None  # a shared stage, whose weights this job is built with
     # How good the job must be for its weights to be sent back; None for never.
     keep_weights_above: SortKey | None = None

@@ -10,7 +10,7 @@ from ehr_models.protocol import Progress
 from studies.engine.evaluation.budget import Budget
 from studies.engine.evaluation.choice import choose
 from studies.engine.evaluation.summary import score_on_test, summarise
-from studies.engine.export import export_winner
+from studies.engine.export import export_baselines, export_winner
 from studies.engine.options import SearchOptions
 from studies.engine.report.compose import LiveReport, write_report
 from studies.engine.report.evidence import Evidence
@@ -63,6 +63,7 @@ def run_study(
             if session.folder.weights(run.id).exists():
                 export_winner(session, study, run)
                 break
+        export_baselines(session, results[1:])
     show_result(summary, session)
     return summary
 

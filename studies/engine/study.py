@@ -14,6 +14,7 @@ from studies.engine.space import Space
 
 # From a `report.evidence.Evidence` to a model's own `report.content.Section`, or to None if it has nothing to show.
 View = Callable[[Any], Any]
+Export = Callable[[Settings, Path, Path], None]  # saves settings and weights as a model in a folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,8 @@ class Baseline:
     epochs: int | None = None  # default: the study's
     seeded: bool = True  # False if every seed gives the same model
     label: str = ""  # in the report; default: its name
+    tuned: bool = False  # whether `changes` get a search of their own, equal to the winner's, for the other settings
+    export: Export | None = None  # of a `build`, whose `saved()` gives the arrays that stand for its weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,8 @@ class Study:
     first: Sequence[Settings] = ()  # points to try right after the defaults, or at the start of a grid
     rounds: Sequence[Round] = ()  # in place of the default sampler, which takes over when they have no more points
     defaults_from: str = ""  # whose setting the defaults are, such as "paper"
+    # How the defaults, trained for so many epochs, differ from that source.
+    departures: Callable[[Settings, int], Sequence[str]] | None = None
     baselines: Mapping[str, Baseline] = field(default_factory=dict)
     stage: Callable[[Settings], Stage | None] = lambda settings: None
     facts: Mapping[str, Any] = field(default_factory=dict)  # what else the results depend on, such as the task
@@ -83,7 +88,7 @@ class Study:
     trial_bytes: int = 0  # roughly the memory that a trial needs, where that limits how many can run
     weight_bytes: int = 0  # roughly the size of one model's weights, where that could fill a disk
     export_bytes: int = 0  # what a saved model holds beside them, such as a language model
-    export: Callable[[Settings, Path, Path], None] | None = None  # saves settings and weights as a model in a folder
+    export: Export | None = None
     row_digests: Mapping[str, np.ndarray] = field(default_factory=dict)  # by split, for `predict` to know rows again
     # From a model and a split, what it predicts with only some of its inputs. The confirmation scores each.
     parts: Callable[[Any, Any], Mapping[str, Any]] | None = None
@@ -96,7 +101,10 @@ class Study:
 
     @property
     def default_label(self) -> str:
-        return f"{self.defaults_from}'s setting" if self.defaults_from else "default setting"
+        return f"{self.defaults_from}'s setting" if self.defaults_from and not self.departures else "default setting"
+
+    def export_of(self, baseline: Baseline) -> Export | None:
+        return baseline.export if baseline.build and self.export else self.export
 
     def job(self, settings: Settings, seed: int, *, build: Build | None = None, **details: Any) -> Job:
         """A job that trains and validates on this study's data."""

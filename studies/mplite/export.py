@@ -8,8 +8,9 @@ from ehr_models.data.visits.samples import NextVisitData
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Settings
 from ehr_models.trained.classes import class_facts
+from ehr_models.trained.folder import save_trained
 from studies.engine.storage.migration import READING
-from studies.serving.packaging import COUNT, NUMBER, TEXT, list_of, write_model
+from studies.serving.packaging import COUNT, NUMBER, TEXT, TRAINED, list_of, write_model
 
 VISIT = {
     "type": "object",
@@ -26,7 +27,13 @@ MADE_UP_VISITS = [
 
 
 def export_mplite(
-    data: NextVisitData, protocol: str, settings: Settings, weights: Path, folder: Path, own: Mapping[str, type] = {}
+    data: NextVisitData,
+    protocol: str,
+    settings: Settings,
+    weights: Path,
+    folder: Path,
+    own: Mapping[str, type] = {},
+    baseline: str = "",
 ) -> None:
     """With its first two arguments given, a `Study.export`."""
     from ehr_models.trained.mplite import TOP  # it imports pandas, which a search starts without
@@ -45,12 +52,15 @@ def export_mplite(
         "reading": READING,
         "synthetic": data.synthetic,
         "settings": dict(settings),
-        "class": class_facts(own[settings["backbone"]]) if settings["backbone"] in own else None,
+        "class": class_facts(own[settings["backbone"]]) if settings.get("backbone") in own else None,
         "outcome": outcome,
         "system": vocabulary.system,
         "codes": vocabulary.codes,
         "labs": vocabulary.labs,
     }
+    if baseline:
+        save_trained(folder / TRAINED, facts | {"model": baseline, "baseline": baseline}, weights)
+        return
     write_model(
         folder,
         facts,

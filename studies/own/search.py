@@ -26,7 +26,7 @@ from ehr_models.regressor import Regressor
 from ehr_models.storage import digest
 from studies.engine.options import SearchOptions
 from studies.engine.space import KINDS, Range, Space
-from studies.engine.study import Baseline, Study
+from studies.engine.study import Baseline, Export, Study
 from studies.own.export import export_own
 
 NETWORK_DEFAULTS = {"lr": 1e-3, "batch_size": 64, "weight_decay": 0.0}
@@ -82,6 +82,10 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
         space.defaults = {name: one for name, one in space.defaults.items() if name not in others or name in defaults}
         # Some, such as nearest neighbours and support vector machines, keep training rows.
         facts |= {"estimator": digest(others), "private_weights": True}
+
+    def export(saved: Any) -> Export:
+        return partial(export_own, saved, data, table=table.train if table else None, options=options)
+
     return Study(
         model=own.__name__,
         build=model if is_network else partial(Estimator, model),
@@ -89,11 +93,11 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
         space=space,
         epochs=20 if is_network else 1,
         baselines={
-            name: Baseline(partial(Estimator, rival), epochs=1, seeded=False)
+            name: Baseline(partial(Estimator, rival), epochs=1, seeded=False, export=export(rival))
             for name, rival in (NUMBER_BASELINES if regression else CLASS_BASELINES).items()
         },
         facts=facts | {"default_values": digest(space.defaults)},
-        export=partial(export_own, model, data, table=table.train if table else None, options=options),
+        export=export(model),
         row_digests=digests_by_split(table) if table else {},
     )
 

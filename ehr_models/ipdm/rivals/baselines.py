@@ -4,17 +4,20 @@ Shapes: S samples, F features, C classes.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ehr_models.data.tabular.encoding import fit_columns, numeric
+from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
 from ehr_models.data.tabular.records import Records
-from ehr_models.protocol import Build, Scores, Setup
+from ehr_models.estimator import from_skops, to_skops
+from ehr_models.protocol import Scores, Setup
 from ehr_models.training import Untrained
 
 FOLDS = 3
+TREES_HOLD = {"functools.partial": partial}  # of scikit-learn's own check, where a feature is a category
 Predict = Callable[[np.ndarray], np.ndarray]  # from values, S by F, to probabilities, S by C
 
 
@@ -45,22 +48,55 @@ class Fitted(Untrained):
         return [(rest, held) for rest, held in folds if len(held) and set(self.labels_S[rest]) == set(self.labels_S)]
 
     def _every_class(self, probabilities: np.ndarray) -> np.ndarray:
-        """scikit-learn knows only the classes that it was fitted on."""
-        probabilities_SC = np.zeros((len(probabilities), len(self.train.targets.classes)))
-        probabilities_SC[:, np.unique(self.labels_S)] = probabilities
-        return probabilities_SC
+        return _widened(probabilities, self.present_C)
+
+    @property
+    def present_C(self) -> np.ndarray:
+        return np.bincount(self.labels_S, minlength=len(self.train.targets.classes)) > 0
+
+
+def _widened(probabilities: np.ndarray, present_C: np.ndarray) -> np.ndarray:
+    """scikit-learn knows only the classes that it was fitted on."""
+    probabilities_SC = np.zeros((len(probabilities), len(present_C)))
+    probabilities_SC[:, present_C] = probabilities
+    return probabilities_SC
 
 
 class Majority(Fitted):
     def fit(self) -> Predict:
-        shares_C = self.train.targets.shares
-        return lambda values_SF: np.tile(shares_C, (len(values_SF), 1))
+        return self.restored(self.saved(), ())
+
+    def saved(self) -> dict[str, np.ndarray]:
+        return {"shares": self.train.targets.shares}
+
+    @staticmethod
+    def restored(saved: Mapping[str, np.ndarray], columns: tuple[Column, ...]) -> Predict:
+        return lambda values_SF: np.tile(saved["shares"], (len(values_SF), 1))
 
 
-class Logistic(Fitted):
+class Saved(Fitted):
+    """One scikit-learn `model` on `inputs`."""
+
+    model: Any
+
+    @staticmethod
+    @abstractmethod
+    def inputs(values_SF: np.ndarray, columns: tuple[Column, ...]) -> np.ndarray: ...
+
+    def saved(self) -> dict[str, np.ndarray]:
+        return {"skops": to_skops(self.model), "present": self.present_C}
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, np.ndarray], columns: tuple[Column, ...]) -> Predict:
+        model = from_skops(saved["skops"], TREES_HOLD)
+        return lambda values_SF: _widened(model.predict_proba(cls.inputs(values_SF, columns)), saved["present"])
+
+
+class Logistic(Saved):
     """On the gate's inputs: clipped and standardised numbers, one-hot categories and flags for missing values."""
 
     STRENGTHS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # inverse penalties
+    inputs = staticmethod(numeric)
 
     def fit(self) -> Predict:
         from sklearn.linear_model import LogisticRegression
@@ -75,28 +111,29 @@ class Logistic(Fitted):
             )
             model = GridSearchCV(model, {"C": self.STRENGTHS}, scoring=loss, cv=folds)
         model.fit(numeric(self.train.values, columns).astype(float), self.labels_S)
+        self.model = getattr(model, "best_estimator_", model)
         return lambda values_SF: self._every_class(model.predict_proba(numeric(values_SF, columns)))
 
 
-class BoostedTrees(Fitted):
+class BoostedTrees(Saved):
     """On raw numbers, with the trees' own handling of missing values and categories."""
 
     LEAVES = (4, 24)
     MOST_TREES = 400
 
+    @staticmethod
+    def inputs(values_SF: np.ndarray, columns: tuple[Column, ...]) -> np.ndarray:
+        values_SF = values_SF.astype(float)
+        for column, values_S in zip(columns, values_SF.T, strict=True):
+            if column.common:
+                values_S[~np.isin(values_S, column.common)] = np.nan
+        return values_SF
+
     def fit(self) -> Predict:
         from sklearn.ensemble import HistGradientBoostingClassifier
 
         columns, folds = fit_columns(self.train), self._folds()
-
-        def prepared(values_SF: np.ndarray) -> np.ndarray:
-            values_SF = values_SF.astype(float)
-            for column, values_S in zip(columns, values_SF.T, strict=True):
-                if column.common:
-                    values_S[~np.isin(values_S, column.common)] = np.nan
-            return values_SF
-
-        inputs = prepared(self.train.values)
+        inputs = self.inputs(self.train.values, columns)
 
         def fitted(leaves: int, trees: int, rows: np.ndarray | slice) -> Any:
             some = inputs[rows].copy()
@@ -123,8 +160,12 @@ class BoostedTrees(Fitted):
                     curve += [self.train.targets.take(held).loss(self._every_class(stage)) for stage in stages]
             best_size, last_tree = np.unravel_index(losses.argmin(), losses.shape)
             leaves, trees = self.LEAVES[best_size], int(last_tree) + 1
-        model = fitted(leaves, trees, slice(None))
-        return lambda values_SF: self._every_class(model.predict_proba(prepared(values_SF)))
+        model = self.model = fitted(leaves, trees, slice(None))
+        return lambda values_SF: self._every_class(model.predict_proba(self.inputs(values_SF, columns)))
 
 
-BASELINES: dict[str, Build] = {"majority": Majority, "logistic_regression": Logistic, "boosted_trees": BoostedTrees}
+BASELINES: dict[str, type[Majority | Saved]] = {
+    "majority": Majority,
+    "logistic_regression": Logistic,
+    "boosted_trees": BoostedTrees,
+}

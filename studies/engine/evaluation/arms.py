@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ehr_models.metrics import CodeTargets
 from ehr_models.protocol import Dataset, Settings
 from ehr_models.storage import digest
 from studies.engine.errors import StudyFailed
@@ -20,6 +21,7 @@ from studies.engine.storage.record import Run, leaders
 from studies.engine.study import Baseline, Study
 from studies.engine.tuning.search import Search, seed_for
 
+SAVED = "saved."  # starts the names of a baseline's own arrays, among its predictions
 UNDEFINED: Interval = dict.fromkeys(("mean", "low", "high"), np.nan)
 
 
@@ -35,6 +37,8 @@ class Arm:
     search: str = ""  # its search's name in the record, which must change with all that the scores depend on
     draws: Sequence[Dataset[Any]] = ()  # a training set for each seed, in place of the study's
     keeps_model: bool = False
+    optional: bool = False  # whether the study goes on without it
+    lost: str = ""  # why it cannot be trained
 
     @property
     def label(self) -> str:
@@ -48,7 +52,9 @@ class Arm:
         """A job for each seed, which predicts the test split. Equal models have equal keys, and so train once."""
         build, epochs = self.baseline.build, self.baseline.epochs or self.study.epochs
         settings, jobs = {**({} if build else self.settings), **self.baseline.changes}, []
-        for number, seed in enumerate(seeds if self.seeded else seeds[:1]):
+        for number, seed in enumerate(() if self.lost else seeds if self.seeded else seeds[:1]):
+            # The first seed stands for a setting as a model. Choosing one by its test score would flatter it.
+            kept = self.keeps_model and number == 0
             study = replace(self.study, data=self.draws[number]) if len(self.draws) > 1 else self.study
             identity = study.data.fingerprint, self.name if build else study.model, settings, epochs, self.objective
             job = study.job(
@@ -61,11 +67,17 @@ class Arm:
                 epochs=epochs,
                 objective=self.objective,
                 test=study.data.test,
-                # The first seed stands for a setting as a model. Choosing one by its test score would flatter it.
-                keep_weights_above=ALWAYS if self.keeps_model and number == 0 else None,
+                optional=self.optional,
+                keep_weights_above=ALWAYS if kept and not build else None,
+                probe=_saved if kept and build else None,
             )
             jobs.append(job)
         return jobs
+
+
+def _saved(model: Any, split: Any) -> dict[str, np.ndarray]:
+    """A fitted estimator may quote patients' values, so it is kept with the predictions, which MLflow never gets."""
+    return {SAVED + name: array for name, array in model.saved().items()}
 
 
 ArmT = TypeVar("ArmT", bound=Arm)
@@ -76,11 +88,18 @@ class ArmResult(Generic[ArmT]):
     arm: ArmT
     runs: list[Run]
     folder: Folder
+    ranking_runs: list[Run] = field(default_factory=list, kw_only=True)  # further seeds, scored on validation alone
+
+    @property
+    def failure(self) -> str:
+        """Why the arm has no result, unless it diverged. An error's text may quote patients, so it is not here."""
+        errors = (self.folder.error(run.id).relative_to(self.folder.path) for run in self.runs if run.state == "failed")
+        return self.arm.lost or next((f"its error is in {path}" for path in errors), "")
 
     @property
     def complete(self) -> list[Run]:
         """The seeds that did not diverge."""
-        return [run for run in self.runs if run.state == "complete"]
+        return [] if self.failure else [run for run in self.runs if run.state == "complete"]
 
     def predictions(self, name: str = "test") -> list[np.ndarray]:
         return predictions_of(self.folder, [run.id for run in self.complete], name)
@@ -94,6 +113,30 @@ class ArmResult(Generic[ArmT]):
             if self.complete
             else {}
         )
+
+    @cached_property
+    def learned(self) -> bool:
+        """Whether it clearly beats chance on validation; with too few patients for an interval, whether it is ahead."""
+        train, valid = self.arm.study.data.train, self.arm.study.data.valid
+        if not self.complete or (constant := train.targets.constant(valid.targets)) is None:
+            return bool(self.complete)
+
+        def scored(predictions: list[np.ndarray]) -> Estimate:
+            return estimates(valid.targets, valid.patients, predictions)[valid.targets.metrics[0]].as_trained()
+
+        own, marks = self.predictions("valid"), [[constant]]
+        if isinstance(valid.targets, CodeTargets):
+            # Weighted F1 rewards variety even in guesses, so it must beat its own answers for other patients too.
+            marks.append([np.roll(one, 1 + seed, 0) for seed, one in enumerate(own)])
+        ours = scored(own)
+        gains = (difference(ours, scored(mark)) for mark in marks)
+        # An undefined score shows no failure.
+        return not any(gain["mean" if np.isnan(gain["low"]) else "low"] <= 0 for gain in gains)
+
+    def strength(self, metric: str) -> float:
+        """Its validation score, by which rivals are ranked."""
+        runs = self.ranking_runs or self.complete
+        return next((run.valid.get(metric, np.nan) for run in runs if run.state == "complete"), np.nan)
 
     @cached_property
     def scores(self) -> dict[str, dict[str, float]]:
@@ -145,7 +188,9 @@ def caveats(results: Iterable[ArmResult[Any]], seeds_flag: str) -> Iterator[str]
         data, seeds, complete = result.arm.study.data, len(result.runs), len(result.complete)
         if not data.valid.targets.can_rank_models:
             yield f"The validation patients of {data.source} lack a class, so models are chosen by loss."
-        if complete < seeds:
+        if result.failure:
+            yield f"{result.arm.label} failed, and is left out: {result.failure}. The same command tries it again."
+        elif complete < seeds:
             yield f"{result.arm.label}: {seeds - complete} of {seeds} seeds diverged, and are left out."
         if complete == 1 and result.arm.seeded:
             yield f"With one seed, intervals cover patients only and no gain is clear. Raise {seeds_flag}."

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Settings, Split
 from studies.engine.evaluation.arms import Arm
 from studies.engine.evaluation.finalists import FINALIST_SEEDS
+from studies.engine.evaluation.rivals import study_of
 from studies.engine.evaluation.summary import arms_of
 from studies.engine.options import SearchOptions
 from studies.engine.space import Range
@@ -33,32 +34,51 @@ class Budget:
     trials: Work
     finalists: Work
     finals: list[Work]
+    rivals: list[Work]  # the baselines' searches, and the runs that rank them
+    saved: int  # models like the winner
 
     @classmethod
     def of(cls, study: Study, options: SearchOptions) -> "Budget":
         trials, seeds = budget_of(study, options), study.final_seeds
-        finalists = min(options.finalists, trials) if seeds else 1
         arms = arms_of(study, study.space.settings({}), "loss") if seeds else []
+
+        def reruns(trials: int) -> int:
+            finalists = min(options.finalists, trials) if seeds else 1
+            return finalists * FINALIST_SEEDS * (finalists > 1)
+
+        def epochs(arm: Arm) -> int:
+            return arm.baseline.epochs or study.epochs
+
+        rivals = []
+        for arm in arms[1:]:
+            if own := study_of(arm):
+                equal = budget_of(own, replace(options, trials=trials))
+                rivals.append(Work(f"{arm.label}, its trials and finalists", equal + reruns(equal), study.epochs))
+            if arm.seeded and seeds > 1 and len(arms) > 2:
+                rivals.append(Work(f"{arm.label}, to rank it", 1, epochs(arm)))
         return cls(
             stages=_stages(study, trials, arms),
             trials=Work("trials", trials, study.epochs),
-            finalists=Work("finalists", finalists * FINALIST_SEEDS * (finalists > 1), study.epochs),
-            finals=[Work(arm.label, seeds if arm.seeded else 1, arm.baseline.epochs or study.epochs) for arm in arms],
+            finalists=Work("finalists", reruns(trials), study.epochs),
+            finals=[Work(arm.label, seeds if arm.seeded else 1, epochs(arm)) for arm in arms],
+            rivals=rivals,
+            saved=sum(arm.keeps_model and not arm.baseline.build for arm in arms),
         )
 
     @property
     def parts(self) -> list[Work]:
-        return [work for work in (self.stages, self.trials, self.finalists, *self.finals) if work.runs]
+        return [work for work in (self.stages, self.trials, self.finalists, *self.rivals, *self.finals) if work.runs]
 
     @property
     def epochs(self) -> int:
         return sum(work.runs * work.epochs for work in self.parts)
 
     def needs(self, study: Study, options: SearchOptions) -> Needs:
-        # The leading trials, a final seed each of the winner and the defaults, and the stages.
-        kept = min(KEPT_WEIGHTS, self.trials.runs) + 2 * bool(self.finals) + self.stages.runs
+        # The leading trials, a final seed of each saved model, and the stages.
+        kept = min(KEPT_WEIGHTS, self.trials.runs) + self.saved + self.stages.runs
         model = (study.weight_bytes + study.export_bytes) * bool(study.export)
         published = (kept * study.weight_bytes + model) * (1 if options.mlflow_uri else 2)
+        published += max(0, self.saved - 1) * model  # the baselines' models stay in the folder
         cached = self.stages.runs * study.weight_bytes
         replaced = max(model, study.weight_bytes)  # is on the disk beside its successor for a moment
         finals = sum(work.runs for work in self.finals)
@@ -99,5 +119,5 @@ def _stages(study: Study, trials: int, arms: list[Arm]) -> Work:
     changes = [arm.baseline.changes for arm in arms[1:] if not arm.baseline.build]
     searched, others = stages(points), stages({**point, **change} for point in points for change in changes)
     every = list((searched | others).values())
-    runs = min(len(every), trials + len(changes))
+    runs = min(len(every), trials * (1 + sum(arm.baseline.tuned for arm in arms)) + len(changes))
     return Work(every[0].kind, runs, max(stage.epochs for stage in every)) if every else Work("", 0, 0)

@@ -37,7 +37,7 @@ def rank_finalists(session: Session, search: Search, count: int) -> list[Finalis
                 seed_for(search.options.seed, "finalist", number),
                 key=f"finalist-{digest(trial.key, number)}",
                 kind="finalist",
-                name=f"{trial.label} again, seed {number + 1}",
+                name=f"{search.arm}, " * bool(search.arm) + f"{trial.label} again, seed {number + 1}",
                 objective=search.objective,
                 ends_on_plateau=search.options.prune,
             )

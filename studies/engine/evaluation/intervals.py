@@ -9,7 +9,7 @@ Shapes: S seeds, R resamples, N samples, P patients.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -38,6 +38,11 @@ class Estimate:
     limits: tuple[float, float] = (0, 1)
     sign: int = 1  # -1 where lower is better
 
+    def as_trained(self) -> "Estimate":
+        """Of these very seeds' mean, so that only the patients are left to chance."""
+        scores_S, resampled_SR = self.scores_S.mean(keepdims=True), self.resampled_SR.mean(0, keepdims=True)
+        return replace(self, scores_S=scores_S, resampled_SR=resampled_SR, seeded=False)
+
     def summary(self) -> dict[str, float]:
         """With one seed, the interval covers patients alone."""
         mean = float(self.scores_S.mean())
@@ -51,11 +56,12 @@ class Estimate:
         }
 
 
-def difference(first: Estimate, second: Estimate) -> dict[str, float]:
+def difference(first: Estimate, second: Estimate, tail: float = TAIL) -> dict[str, float]:
     """How much better `first` is, paired on the same patients. One seed of a seeded model gives no interval."""
     mean, span = first.sign * float(first.scores_S.mean() - second.scores_S.mean()), np.ptp(first.limits)
     unknown = any(one.seeded and len(one.scores_S) < 2 for one in (first, second))
-    margin = np.nan if unknown else _margin(first.resampled_SR.mean(0) - second.resampled_SR.mean(0), [first, second])
+    resampled_R = first.resampled_SR.mean(0) - second.resampled_SR.mean(0)
+    margin = np.nan if unknown else _margin(resampled_R, [first, second], tail)
     return {
         "mean": mean,
         "low": float(np.maximum(mean - margin, -span)),
@@ -103,8 +109,8 @@ def _resamples(patient_N: np.ndarray) -> Iterator[np.ndarray]:
         yield np.bincount(cells, minlength=drawn_RP.size).reshape(drawn_RP.shape).astype(float)
 
 
-def _margin(resampled_R: np.ndarray, models: Sequence[Estimate]) -> float:
-    """Half the width of the 95% interval."""
+def _margin(resampled_R: np.ndarray, models: Sequence[Estimate], tail: float = TAIL) -> float:
+    """Half the width of the interval that leaves `tail` on either side."""
     defined_R, patients, rarest = np.isfinite(resampled_R), models[0].patients, models[0].rarest
     # Resamples that often miss a class come from too few patients to say anything.
     if patients < FEWEST_PATIENTS or rarest < 2 or defined_R.mean() < 0.9:
@@ -119,8 +125,8 @@ def _margin(resampled_R: np.ndarray, models: Sequence[Estimate]) -> float:
     variance, margin = sum(part for part, _ in parts), 0.0
     if variance > 1e-20:
         freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
-        margin = float(stdtrit(freedom, 1 - TAIL) * np.sqrt(variance))
+        margin = float(stdtrit(freedom, 1 - tail) * np.sqrt(variance))
     if of_patients < 1e-20 and not all(one.constant for one in models):
         # Resampling cannot show an error that no patient showed. This is the highest rate that could have gone unseen.
-        return max(margin, 1 - TAIL ** (1 / rarest))
+        return max(margin, 1 - tail ** (1 / rarest))
     return margin

@@ -1,13 +1,14 @@
 """A finished search's arms, and its `summary.json`."""
 
-import json
 from typing import Any
 
 from ehr_models.protocol import Settings
 from studies.engine.evaluation.arms import Arm, ArmResult, caveats, evaluate
 from studies.engine.evaluation.choice import Choice
+from studies.engine.evaluation.claims import claims_of
+from studies.engine.evaluation.rivals import add_ranking_runs, study_of, tuned
 from studies.engine.session.session import Session
-from studies.engine.storage.folder import Folder
+from studies.engine.storage.looks import looks_elsewhere
 from studies.engine.storage.migration import READING
 from studies.engine.study import Baseline, Study
 
@@ -15,23 +16,36 @@ WINNER = "winner"
 
 
 def arms_of(study: Study, settings: Settings, objective: str) -> list[Arm]:
-    """The winner, which has these `settings`; the default setting; and the baselines."""
+    """The winner, which has these `settings`; the default setting; and the baselines, which are not yet tuned."""
     defaults = Baseline(changes=study.space.default_settings(settings), label=study.default_label)
     shared: dict[str, Any] = {"study": study, "objective": objective}
     return [
         Arm(name=WINNER, settings=settings, keeps_model=True, **shared),
-        Arm(name=study.default_arm, baseline=defaults, keeps_model=True, **shared),
-        *(Arm(name=name, settings=settings, baseline=one, **shared) for name, one in study.baselines.items()),
+        Arm(name=study.default_arm, baseline=defaults, keeps_model=True, optional=True, **shared),
+        *(
+            Arm(
+                name=name,
+                settings=settings,
+                baseline=one,
+                keeps_model=bool(study.export_of(one)),
+                optional=True,
+                **shared,
+            )
+            for name, one in study.baselines.items()
+        ),
     ]
 
 
 def score_on_test(session: Session, choice: Choice) -> list[ArmResult[Arm]]:
     """The winner first, then its rivals. There are none if the study leaves test alone."""
-    study, winner = choice.search.study, choice.winner
+    search, study, winner = choice.search, choice.search.study, choice.winner
     if not study.final_seeds:
         return []
+    arms = [tuned(session, search, arm) for arm in arms_of(study, winner.settings, search.objective)]
     session.note_test_look(winner.key)
-    return evaluate(session, "Final seeds", arms_of(study, winner.settings, choice.search.objective), study.final_seeds)
+    results = evaluate(session, "Final seeds", arms, study.final_seeds)
+    add_ranking_runs(session, results[0], results[1:])
+    return results
 
 
 def summarise(session: Session, choice: Choice, results: list[ArmResult[Arm]]) -> dict[str, Any]:
@@ -53,7 +67,7 @@ def summarise(session: Session, choice: Choice, results: list[ArmResult[Arm]]) -
         "cohort": dict(study.data.counts),
         **choice.as_json(),
         "times_test_was_scored": len(session.test_looks),
-        "times_test_was_scored_elsewhere": _looks_elsewhere(session.folder, study.data.fingerprint),
+        "times_test_was_scored_elsewhere": looks_elsewhere(session.folder, study.data),
         "test": tested.scores,
         "baselines": {rival.arm.name: rival.scores for rival in rivals},
         "gains": {
@@ -61,17 +75,15 @@ def summarise(session: Session, choice: Choice, results: list[ArmResult[Arm]]) -
             for rival in rivals
             if rival.runs != tested.runs and (gains := tested.gains_over(rival))
         },
+        **claims_of(tested, rivals),
+        "failed": [rival.arm.name for rival in rivals if rival.failure],
+        "tuned_baselines": {one.arm.name: dict(one.arm.settings) for one in rivals if study_of(one.arm) and one.runs},
         "final_runs": {result.arm.name: [run.id for run in result.runs] for result in results},
         "labels": {result.arm.name: result.arm.label for result in results},
         "default_arm": study.default_arm,
+        "departures": _departures(study, choice.winner.settings),
     }
 
 
-def _looks_elsewhere(folder: Folder, fingerprint: str) -> int:
-    """How often the other studies under the same --out scored this test split."""
-    others = [Folder(path.parent) for path in folder.path.parent.glob(f"*/{folder.manifest.name}")]
-    summaries = [
-        json.loads(one.summary.read_text()) for one in others if one.name != folder.name and one.summary.exists()
-    ]
-    summaries += [task for one in summaries for task in one.get("tasks", {}).values()]  # of studies with several
-    return sum(one.get("times_test_was_scored", 0) for one in summaries if one.get("data_fingerprint") == fingerprint)
+def _departures(study: Study, winner: Settings) -> list[str]:
+    return list(study.departures(study.space.default_settings(winner), study.epochs)) if study.departures else []

@@ -109,7 +109,7 @@ class Dispatcher:
         job, run = group.jobs[update.key], self.record.by_key[update.key]
         self.packing.measure(job, update.gpu_share)
         self.notices.update(update.notices)
-        if update.state == "refused":
+        if update.state == "refused" and not job.optional:
             raise InputError(update.error)
         # A resumed job repeats the epochs since its checkpoint. The record keeps their first telling.
         fresh = [epoch for number, epoch in update.epochs.items() if number >= len(run.curve)]
@@ -135,7 +135,7 @@ class Dispatcher:
             self._retry(job)
         else:
             self._store_results(job, run, update)
-            self._end(job, "failed" if update.state == "out of memory" else update.state, update.error)
+            self._end(job, "failed" if update.state in ("out of memory", "refused") else update.state, update.error)
         return update.state == "running"
 
     def _retry(self, job: Job) -> None:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.verdict import comparisons, headline_metric, looks_sentence
-from studies.engine.report.words import number, with_interval
+from studies.engine.report.words import listed, number, with_interval
 from studies.engine.session.session import Session
 from studies.engine.storage.folder import ORIGIN
 from studies.engine.tuning.search import describe
@@ -24,7 +24,10 @@ def show_result(summary: Mapping[str, Any], session: Session) -> None:
         metric = headline_metric(summary)
         table = Table(f"Test{label}", f"{metric} (95% interval)", box=None)
         for name, scores in {WINNER: summary["test"], **summary["baselines"]}.items():
-            table.add_row(Text(summary["labels"][name]), with_interval(scores[metric]) if scores else "did not train")
+            score = with_interval(scores[metric]) if scores else "did not train"
+            table.add_row(
+                Text(summary["labels"][name]), score + ", did not learn" * (not summary["learned"].get(name, True))
+            )
         say("", table, "")
         say("\n".join([*comparisons(summary), looks_sentence(summary)]))
     for note in summary["notes"]:
@@ -33,5 +36,7 @@ def show_result(summary: Mapping[str, Any], session: Session) -> None:
     say(f"Report: {session.folder.report}")
     if (session.folder.model / ORIGIN).exists():
         say(f"Model: {session.folder.model}")
+    if saved := sorted(path.parent.name for path in session.folder.baselines.glob(f"*/{ORIGIN}")):
+        say(f"Baselines: {session.folder.baselines} holds {listed(saved)}")
     out = shlex.quote(str(session.options.out))
     say("Next: open your MLflow server." if session.options.mlflow_uri else f"Next: ehr-study ui --out {out}")

@@ -4,20 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from studies.engine.evaluation.claims import headline_metric
 from studies.engine.evaluation.summary import WINNER
-from studies.engine.report.words import bounds, counted, gain_sentence, metric_name, number, settings_text
+from studies.engine.report.words import bounds, counted, gain_sentence, listed, metric_name, number, settings_text
+
+UNLEARNED = "on validation {} not clearly better than chance"
 
 
 def in_sentence(summary: Mapping[str, Any], arm: str) -> str:
     label = summary["labels"][arm]
     return f"the {label}" if arm in (WINNER, summary["default_arm"]) else f'the baseline "{label}"'
-
-
-def headline_metric(summary: Mapping[str, Any]) -> str:
-    """The objective, unless test leaves it undefined."""
-    test = summary["test"]
-    defined = [one for one in (summary["objective"], *test) if one in test and not math.isnan(test[one]["mean"])]
-    return (defined or list(test))[0]
 
 
 def verdict(summary: Mapping[str, Any]) -> list[str]:
@@ -37,14 +33,29 @@ def verdict(summary: Mapping[str, Any]) -> list[str]:
 
 
 def comparisons(summary: Mapping[str, Any]) -> list[str]:
-    sentences, metric = [], headline_metric(summary)
+    """The claims, the strongest rival's first, then the arms about which none is made."""
+    metric, claims, learned = headline_metric(summary), summary["claims"], summary["learned"]
+    sentences = (
+        [] if learned[WINNER] else [f"The winner did not learn: {UNLEARNED.format('it is')}. No gain is claimed."]
+    )
+    for name, gain in claims.items():
+        leads = name == summary["strongest_rival"] and len(claims) > 1
+        other = in_sentence(summary, name) + " (the strongest rival on validation)" * leads
+        if learned[WINNER] or gain["claim"] == "clear loss":
+            sentences.append(gain_sentence(gain, other, metric))
+    if len(claims) > 1 and learned[WINNER]:
+        sentences.append(f"These {len(claims)} intervals hold together at 95%.")
     for name, scores in summary["baselines"].items():
-        if name in summary["gains"]:
-            sentences.append(gain_sentence(summary["gains"][name][metric], in_sentence(summary, name), metric))
-        elif scores:
+        if not scores:
+            why = "failed" if name in summary["failed"] else "did not train to its end"
+            sentences.append(f"No comparison with {in_sentence(summary, name)}, which {why}.")
+        elif name not in summary["gains"]:
             sentences.append(f"No gain over {in_sentence(summary, name)}: it is the winner.")
-        else:
-            sentences.append(f"No comparison with {in_sentence(summary, name)}, which did not train to its end.")
+    if others := [in_sentence(summary, name) for name in summary["gains"] if name not in claims]:
+        how = UNLEARNED.format("they are" if others[1:] else "it is")
+        sentences.append(f"Nothing is claimed over {listed(others)}, which did not learn: {how}.")
+    if summary["departures"]:
+        sentences.append(f"The default setting departs from the paper's: {'; '.join(summary['departures'])}.")
     return sentences
 
 
@@ -53,6 +64,9 @@ def looks_sentence(summary: Mapping[str, Any]) -> str:
     here = {0: "has not been scored", 1: "was scored once, after the choice was frozen"}.get(
         looks, f"was scored {looks} times, for different winners"
     )
-    others = f"; other studies under the same --out scored it {counted(elsewhere, 'time')}" * bool(elsewhere)
+    others = (
+        f"; other studies under the same --out scored some or all of its patients {counted(elsewhere, 'time')}"
+        * bool(elsewhere)
+    )
     warning = ", so choosing among these results would flatter the one chosen" * (looks + elsewhere > 1)
     return f"In this study, test {here}{others}{warning}."

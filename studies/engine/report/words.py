@@ -82,7 +82,10 @@ def gain_sentence(gain: Interval, other: str, metric: str) -> str:
     form, unit = ".2f" if 0 < min(abs(low), abs(high)) < 0.05 else ".1f", "points"
     if metric in ERRORS:
         form, unit = ".3g", f"(a {'fall' if mean > 0 else 'rise'} in {metric_name(metric)})"
-    size, interval = f"{mean:+{form}} {unit}", f"95% interval {low:{form}} to {high:{form}}"
+    size, interval = (
+        f"{mean:+{form}} {unit}",
+        f"{100 * gain.get('level', 0.95):.4g}% interval {low:{form}} to {high:{form}}",
+    )
     return {
         "clear gain": f"Clear gain: {size} over {other}, {interval}.",
         "clear loss": f"Clear loss: {size} against {other}, {interval}.",

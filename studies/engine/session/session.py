@@ -1,7 +1,7 @@
 """An open study: its folder, record, workers, tracking and display, started as they are needed and closed together."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -78,13 +78,15 @@ class Session:
             with self.lock:
                 self.lock.wait_for(lambda: tuner.error or not self.dispatcher.busy, REFRESH_SECONDS)
 
-    def train(self, title: str, jobs: Iterable[Job]) -> dict[str, Run]:
+    def train(self, title: str, jobs: Sequence[Job]) -> dict[str, Run]:
         """Run the jobs that the record does not hold as done, and return every job's run by its key."""
+        needed = {job.key for job in jobs if not job.optional}
         with self.lock:
             source = JobSource(jobs, self.record)
         self.run(title, source)
         for run in source.runs:
-            if run.state == "failed":  # a crash says nothing of a setting, so it may not decide a comparison
+            # A crash says nothing of a setting, so it may not decide a comparison.
+            if run.state == "failed" and run.key in needed:
                 raise StudyFailed(f"{run.name} failed; the same command tries it again. Its error:\n\n{run.error}")
         return {run.key: run for run in source.runs}
 

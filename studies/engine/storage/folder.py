@@ -33,6 +33,7 @@ class Folder:
         self.verdict = path / "verdict.md"
         self.exports = path / "exports"  # tables and figures
         self.model = path / "model"
+        self.baselines = path / "baselines"  # saved models too, which never go to MLflow
         self.status = path / "status.json"
         self.log = path / "study.log"
         self.checkpoints = path / "checkpoints"
@@ -65,8 +66,10 @@ class Folder:
         """The files that go to MLflow with the study's own run."""
         return [self.manifest, *self.inventory.files(self.summary, self.report, self.exports)]
 
-    def model_origin(self) -> dict[str, Any]:
-        return json.loads((self.model / ORIGIN).read_text()) if self.inventory.files(self.model / ORIGIN) else {}
+    def model_origin(self, model: Path | None = None) -> dict[str, Any]:
+        """Of the winner's folder, or of a baseline's."""
+        origin = (model or self.model) / ORIGIN
+        return json.loads(origin.read_text()) if self.inventory.files(origin) else {}
 
     def saved_model(self) -> Path:
         if not (self.model / ORIGIN).exists():
@@ -75,9 +78,9 @@ class Folder:
             )
         return self.model
 
-    def model_files(self) -> list[Path]:
+    def model_files(self, model: Path | None = None) -> list[Path]:
         """Those of the saved model, unless one has been edited or deleted."""
-        origin, files = self.model_origin(), self.inventory.files(self.model)
+        origin, files = self.model_origin(model), self.inventory.files(model or self.model)
         return files if origin and origin.get("files", len(files)) == len(files) else []
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
@@ -140,7 +143,7 @@ class Folder:
     def _remove_partial_files(self) -> None:
         from ehr_models.storage import partial_files
 
-        written = self.path, self.exports, self.kept_weights, self.private, *self.private.glob("*/")
+        written = self.path, self.baselines, self.exports, self.kept_weights, self.private, *self.private.glob("*/")
         for leftover in (path for folder in written for path in partial_files(folder)):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         for leftover in partial_files(self.path.parent / "cache"):  # a recent one may be another study's

@@ -2,25 +2,11 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from ehr_models.metrics import ClassTargets, Targets
+from benchmarks.verdicts import NOISES, Credit, simulate
+from ehr_models.metrics import ClassTargets
 from studies.engine.evaluation.intervals import difference, estimates, judge
 
 COMPARISONS, SEEDS = 1000, 5
-
-
-class Credit(Targets):
-    """A mean of each sample's credit, like recall at k. Its standard error is known, and it is quick."""
-
-    metrics = ("credit",)
-
-    def __init__(self, count):
-        self.count = count
-
-    def __len__(self):
-        return self.count
-
-    def resampled_scores(self, predictions, weights_RN):
-        return {"credit": weights_RN @ predictions / weights_RN.sum(1)}
 
 
 def credit(predictions, patients=None, **options):
@@ -40,11 +26,7 @@ def share(gains, outcome):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("by_patient", "by_seed", "by_both"),
-    [(0.05, 0.007, 0.1), (0.0, 0.0, 0.1), (0.01, 0.02, 0.01)],
-    ids=["all three noises", "seeds disagree on single patients", "whole seeds are better or worse"],
-)
+@pytest.mark.parametrize(("by_patient", "by_seed", "by_both"), NOISES.values(), ids=NOISES)
 def test_clear_gain_is_rarely_claimed_without_one_and_usually_found_at_three_standard_errors(
     by_patient, by_seed, by_both
 ):
@@ -93,6 +75,13 @@ def test_the_same_holds_for_auroc():
         real.append(difference(auroc(labels, risks(shared, lift)), baseline))
     assert share(none, "clear gain") <= 0.05
     assert share(real, "clear gain") >= 0.7
+
+
+@pytest.mark.slow
+def test_a_verdict_over_five_rivals_is_rarely_false_and_usually_finds_three_standard_errors():
+    shares = simulate(NOISES["whole seeds are better or worse"])  # the hardest case
+    assert shares["any claim among equals"] <= 0.05
+    assert shares["gain found over the strongest"] >= 0.7
 
 
 def test_repeating_a_patients_samples_does_not_narrow_the_interval():

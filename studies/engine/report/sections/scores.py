@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ehr_models.metrics import ERRORS
-from studies.engine.evaluation.intervals import Interval, judge
+from studies.engine.evaluation.intervals import Interval
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.charts import interval_panel
 from studies.engine.report.content import Cell, Figure, Panel, Section, Series, Table
@@ -24,7 +24,7 @@ def on_test(evidence: Evidence) -> Section | None:
     metric, everyone = headline_metric(summary), {WINNER: summary["test"], **summary["baselines"]}
     labels = summary["labels"]
     models = {labels[name]: scores for name, scores in everyone.items() if scores}
-    gains = {name: gain[metric] for name, gain in summary["gains"].items()}
+    gains = summary["claims"]
     name = metric_name(metric)
     panels = [interval_panel(f"test {name}", {"": {model: scores[metric] for model, scores in models.items()}})]
     tables = [_by_metric("test_scores", "test score", models)]
@@ -32,25 +32,33 @@ def on_test(evidence: Evidence) -> Section | None:
         over = {f"over {labels[model]}": gain for model, gain in gains.items()}
         axis = f"the winner's gain: the fall in {name}" if metric in ERRORS else "the winner's gain, in points"
         panels.append(interval_panel(axis, {"": over}, [0], in_points(metric)))
+    if summary["gains"]:
         tables.append(_by_metric("gains", "gain over", {labels[k]: v for k, v in summary["gains"].items()}))
     beaten, ahead = (
-        [in_sentence(summary, model) for model, gain in gains.items() if judge(gain) == outcome]
+        [in_sentence(summary, model) for model, gain in gains.items() if gain["claim"] == outcome]
         for outcome in ("clear gain", "clear loss")
     )
-    finding, advice = f"By {name}, the winner clearly beats {len(beaten)} of {counted(len(gains), 'other model')}", ""
+    finding, advice = (
+        f"By {name}, the winner clearly beats {len(beaten)} of {counted(len(gains), 'other model')} that learned",
+        "",
+    )
     if ahead:
         finding += f", and clearly loses to {listed(ahead)}"
         advice = f"Prefer {listed(ahead)} to the winner, or search a different space."
     elif higher := [in_sentence(summary, model) for model, gain in gains.items() if gain["mean"] < 0]:
         finding += f", and scores worse, though not clearly, than {listed(higher)}"
         advice = f"Do not prefer the winner to {listed(higher)} on this evidence."
+    if not summary["learned"][WINNER]:
+        advice = f"The winner did not learn: check the labels, or give more patients or --epochs. {advice}".strip()
     return Section(
         "Test scores",
         f"{finding}.",
         [Figure("test_scores", panels)],
         tables,
         "Means over fresh seeds, with 95% intervals that cover both patients and seeds. Gains are paired on the same "
-        "patients, and are not corrected for the number of comparisons. " + "A point is 0.01." * (metric not in ERRORS),
+        "patients. The figure's gains are the verdict's, and hold together at 95%; each in the table holds alone. "
+        + "A point is 0.01."
+        * (metric not in ERRORS),
         advice,
     )
 

@@ -14,6 +14,7 @@ LEADERS_COLOURS = (1, 0, 2)
 NOTICEABLE = 0.002  # a change in a score
 TOO_MANY_LOST = 0.2
 KINDS = {"trial": "trials", "finalist": "finalists' reruns", "confirmation": "confirmations", "final": "final seeds"}
+KINDS |= {"rival": "tuning the baselines"}
 
 
 def curve(run: Run, name: str) -> np.ndarray:

@@ -58,7 +58,7 @@ def test_the_report_opens_with_the_verdict_and_needs_no_network(out):
     page, summary = html.unescape(folder.report.read_text()), json.loads(folder.summary.read_text())
     verdict = page[: page.index("<h2>")]
     assert f"scores AUROC {summary['test']['auroc']['mean']:.3f} on test" in verdict
-    assert re.search('Clear gain: .* over the baseline "coin"', verdict)
+    assert 'Nothing is claimed over the baseline "coin", which did not learn' in verdict
     assert 'Prefer the baseline "oracle"' in verdict
     assert "test was scored once" in verdict
     assert "SYNTHETIC" in verdict
@@ -87,7 +87,10 @@ def test_trials_come_as_a_frame_and_as_csv(out):
 def test_two_studies_are_compared_pairwise_and_the_second_look_is_counted(out, tmp_path, capsys):
     (tmp_path / "slow.toml").write_text("lr = 1e-5")
     second = run(out, "second", space=tmp_path / "slow.toml")
-    assert "other studies under the same --out scored it 1 time" in Folder(out / "second").verdict.read_text()
+    assert (
+        "other studies under the same --out scored some or all of its patients 1 time"
+        in Folder(out / "second").verdict.read_text()
+    )
     capsys.readouterr()
     compare.main(["first", str(out / "second"), "--out", str(out), "--format", "csv"])
     auroc = next(csv.DictReader(capsys.readouterr().out.splitlines()))
