@@ -28,6 +28,18 @@ def sign(metric: str) -> int:
     return -1 if metric in ERRORS else 1
 
 
+def at_true_rate(predictions: np.ndarray, negatives_kept: float | None) -> np.ndarray:
+    """Undo undersampling. Keeping that share of the negative samples divided every odds by it.
+
+    >>> at_true_rate(np.array([[0.5, 0.5]]), 0.25).tolist()
+    [[0.8, 0.2]]
+    """
+    if negatives_kept is None:
+        return predictions
+    weighted = predictions * [1, negatives_kept]
+    return weighted / weighted.sum(1, keepdims=True)
+
+
 class Targets(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
@@ -76,12 +88,13 @@ class ClassTargets(Targets):
 
     labels: np.ndarray
     classes: tuple[str, ...]
+    negatives_kept: float | None = None  # their share, where models are to correct for undersampling
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "ClassTargets":
-        return ClassTargets(self.labels[rows], self.classes)
+        return ClassTargets(self.labels[rows], self.classes, self.negatives_kept)
 
     @property
     def values(self) -> np.ndarray:

@@ -46,6 +46,7 @@ def study(options: Options, progress: Progress) -> Study:
     from ehr_models.ipdm.language_model import NO_PROMPT
     from ehr_models.ipdm.model import IPDM
     from ehr_models.ipdm.probes import prompt_and_numbers
+    from studies.cohort_table.profiles import AS_PROMPTS, records_profile
     from studies.engine.study import Study
     from studies.ipdm.baselines import baselines, departures
     from studies.ipdm.costs import estimate_costs
@@ -60,7 +61,8 @@ def study(options: Options, progress: Progress) -> Study:
     usual = SPACE | {"wording": folder.stored_space().get("wording", SPACE["wording"])}
     space = Space.read(options.space, defaults, usual, plm=plm).expanding("template", "all", templates(task))
     space.check(check_settings)
-    data = load_records(as_begun(options, Folder(options.folder)), progress)
+    # Stored runs that were not corrected for undersampling must not be mixed with corrected ones.
+    data = load_records(as_begun(options, folder), progress, corrected=not folder.predates_rules)
     space = space.acting(() if folder.predates_rules else (*IDLE, NO_PROMPT))
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
     costs = estimate_costs(space, data, options, options.epochs or epochs)
@@ -86,6 +88,7 @@ def study(options: Options, progress: Progress) -> Study:
         views=VIEWS,
         export=partial(export_ipdm, data, options),
         facts={"task": task},
+        profile=records_profile(data, task, options, AS_PROMPTS),
         row_digests=digests_by_split(data) if task == "table" else {},
     )
 

@@ -55,6 +55,7 @@ def study(
     from ehr_models.mplite.backbones import BACKBONES
     from ehr_models.mplite.model import MPLite
     from ehr_models.mplite.settings import IDLE, check_settings, paper_settings
+    from studies.cohort_table.profiles import visits_profile
     from studies.engine.study import Study
     from studies.mplite.baselines import baselines, departures
     from studies.mplite.costs import footprint, largest_settings
@@ -95,6 +96,7 @@ def study(
             **({"pretrain_epochs": pretrain_epochs} if has_labs else {}),
             **code_facts(backbones),
         },
+        profile=visits_profile(data, options.protocol),
         notes=[*space.notes, *[NO_LABS] * (not has_labs)],
     )
 

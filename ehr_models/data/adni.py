@@ -90,7 +90,7 @@ def load_adni(
         descriptions=descriptions,
         patients=visits.rid[labels.index].to_numpy(np.int64),
         targets=ClassTargets(labels.to_numpy(np.int64), classes),
-        groups=groups_of(sex=table.categories("PTGENDER") if table.has("PTGENDER") else None, age=_age_at_visit(table)),
+        groups=adni_groups(table),
     )
     units = np.arange(len(labels)) if by_row else samples.patients
     splits = samples.split(units, split_seed, split_file, PAPER_TEST_SHARE[task] if paper else None)
@@ -172,6 +172,10 @@ def adni_column(table: TextTable, name: str) -> pd.Series:
         return table.categories(name).pipe(lambda text: text.mask(text.str.lower().isin(("unknown", "-1", "-4"))))
     numbers = table.numbers(name, censored=True)
     return numbers if column_key(name).startswith(SIGNED) else numbers.mask(numbers.isin(MISSING_CODES))
+
+
+def adni_groups(table: TextTable) -> dict[str, np.ndarray]:
+    return groups_of(sex=table.categories("PTGENDER") if table.has("PTGENDER") else None, age=_age_at_visit(table))
 
 
 def _age_at_visit(table: TextTable) -> pd.Series | None:

@@ -1,5 +1,6 @@
 """The `icu_death` task: from four hours of vital signs in MIMIC-III or MIMIC-IV, a death in the next 24."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -33,8 +34,13 @@ def load_icu(
     cache: Path | None = None,
     cpus: int | None = None,
     progress: Progress = silent,
+    corrected: bool = True,
 ) -> Dataset[Records]:
-    """One sample for each window of each adult's ICU stay. Windows start `stride_hours` apart."""
+    """One sample for each window of each adult's ICU stay. Windows start `stride_hours` apart.
+
+    If `corrected`, models are told how the training windows were undersampled, and predict at the true rate. The
+    paper's protocol undersamples the windows that are scored too, so it has nothing to correct.
+    """
     if not STRIDE_HOURS[0] <= stride_hours <= STRIDE_HOURS[1]:
         raise InputError(f"The stride is {stride_hours} hours. Give one from {STRIDE_HOURS[0]} to {STRIDE_HOURS[1]}.")
     paper, stride = protocol == "paper", round(stride_hours * HOUR)
@@ -57,6 +63,7 @@ def load_icu(
         shares = shares_for(PAPER_TEST_SHARE if paper else None)
         patient_splits[in_cohort] = split_patients(everyone[in_cohort], shares, split_seed, dying[in_cohort])
     splits = patient_splits[owners]
+    living_in_training = int(np.count_nonzero((splits == TRAIN) & ~dies))
     for split in (TRAIN, VALID, TEST) if paper else (TRAIN,):
         splits[_surplus(splits == split, dies, split_seed)] = UNUSED
 
@@ -68,7 +75,7 @@ def load_icu(
         targets=ClassTargets(dies[kept].astype(np.int64), ("live", "die")),
         groups={"sex": read["sex"][stay[kept]], "age": age_bands(read["age"])[stay[kept]]},
     )
-    return samples.dataset(
+    data = samples.dataset(
         splits[kept],
         source=download.name,
         synthetic=download.synthetic,
@@ -83,8 +90,9 @@ def load_icu(
             "patients_with_windows": in_cohort.sum(),
             "patients_with_death": dying.sum(),
         },
-        notes=["The positive class is 'die'.", _undersampling_note(paper, dies.mean())],
+        notes=["The positive class is 'die'.", _undersampling_note(paper, corrected, dies.mean())],
     )
+    return _with_correction(data, living_in_training) if corrected and not paper else data
 
 
 def deaths_of(read: Arrays, stride: int) -> np.ndarray:
@@ -104,12 +112,25 @@ def _surplus(among: np.ndarray, dies: np.ndarray, seed: int) -> np.ndarray:
     return random.permutation(living)[LIVING_PER_DEATH * np.count_nonzero(among & dies) or len(living) :]
 
 
-def _undersampling_note(paper: bool, natural_share: float) -> str:
+def _with_correction(data: Dataset[Records], living_in_training: int) -> Dataset[Records]:
+    """The fingerprint changes, so that no uncorrected run can stand in for a corrected one."""
+    kept = float(np.count_nonzero(data.train.targets.labels == 0) / living_in_training)
+    train = replace(data.train, targets=replace(data.train.targets, negatives_kept=kept))
+    return replace(data, train=train, fingerprint=digest(data.fingerprint, kept))
+
+
+def _undersampling_note(paper: bool, corrected: bool, natural_share: float) -> str:
     cut = f"are undersampled to {1 / (1 + LIVING_PER_DEATH):.0%} deaths where they have fewer"
     if paper:
         return (
             f"As in the paper, all splits {cut}, while {natural_share:.1%} of all windows have one. "
-            "Accuracy, F1 and AUPRC are therefore not those of an ICU."
+            "Predicted risks, accuracy, F1, AUPRC, PPV and NPV are therefore not those of an ICU."
+        )
+    if corrected:
+        return (
+            f"Training windows {cut}, while {natural_share:.1%} of all windows have one. Every model's risks are "
+            "corrected for this, and validation and test keep every window. Few true risks reach 0.5, so judge "
+            "sensitivity and F1 at the decision threshold, and not among the test scores."
         )
     return (
         f"Training windows {cut}, while {natural_share:.1%} of all windows have one, so predicted risks run high. "

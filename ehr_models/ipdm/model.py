@@ -4,6 +4,7 @@ Shapes: S samples, D numeric inputs, N experts, K chosen experts, C classes.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,9 +18,12 @@ from ehr_models.ipdm.network.mixture import Mixture, collate, round_up
 from ehr_models.ipdm.predictor import Description, Predictor
 from ehr_models.ipdm.rates import CHECK_EVERY, Overwriting, rates, refuse_too_low
 from ehr_models.ipdm.step import Step, Stepper
+from ehr_models.metrics import at_true_rate
 from ehr_models.nn.adam import Adam
 from ehr_models.protocol import Scores, Setup
 from ehr_models.training import TorchModel, epoch_seed
+
+MOST_RECENTRING = 8192  # training samples, which keeps its cost small beside an epoch of a large cohort
 
 
 class IPDM(Predictor, TorchModel):
@@ -31,6 +35,7 @@ class IPDM(Predictor, TorchModel):
         self.prompts = self.description.prompts(setup.train)
         self.inputs_SD = numeric(setup.train.values, self.description.columns)
         self.labels_S = setup.train.targets.labels.astype(np.int64)
+        self.train, self.negatives_kept = setup.train, setup.train.targets.negatives_kept
         self.log_prior_C = np.log(setup.train.targets.shares)
         self.steps_per_epoch = math.ceil(len(self.labels_S) / self.config.batch_size)
         self.rates = rates(self.config, setup.epochs * self.steps_per_epoch)
@@ -83,8 +88,25 @@ class IPDM(Predictor, TorchModel):
                 if overwriting:
                     overwriting.check(loss, -self.log_prior_C[self.labels_S[np.concatenate(window)]].sum())
                 total += loss
+        if self.negatives_kept is not None:
+            self._recentre(self.negatives_kept)
         loads = {f"load_{expert}": load / len(self.labels_S) for expert, load in enumerate(load_N.tolist())}
         return {"loss": total / len(self.labels_S), **loads}
+
+    def _recentre(self, kept: float) -> None:
+        """Make the mean corrected risk the training patients' true rate. The last steps leave it to chance."""
+        from scipy.optimize import brentq
+
+        rows = np.random.default_rng(0).permutation(len(self.labels_S))[:MOST_RECENTRING]
+        predictions_SC = self._as_trained(replace(self.train, values=self.train.values[rows])).clip(1e-9)
+        labels_S = self.labels_S[rows]
+        weights_S = np.where(labels_S, 1, 1 / kept)
+
+        def excess(log_factor: float) -> float:
+            return weights_S @ (at_true_rate(predictions_SC, kept * math.exp(log_factor))[:, 1] - labels_S)
+
+        if excess(-20) < 0 < excess(20):
+            self.network.get_buffer("odds_factor").fill_(math.exp(brentq(excess, -20, 20)))
 
     def _batches(self, random: np.random.Generator) -> list[np.ndarray]:
         """Random batches of similar length. The likeness is coarse, because length can go with the label."""
@@ -104,6 +126,9 @@ class IPDM(Predictor, TorchModel):
         self.optimizer.lr.fill_(rate)
         self.stepper(samples, self.labels_S[samples], inputs_SD, noise_SN, chosen_SK)
         return np.bincount(chosen_SK.ravel(), minlength=config.experts)
+
+    def predict(self, split: Records) -> np.ndarray:
+        return at_true_rate(super().predict(split), self.negatives_kept)
 
     def score(self, split: Records) -> Scores:
         probabilities_SC = self.predict(split)

@@ -16,6 +16,7 @@ from ehr_models.ipdm.network.gate import choose
 from ehr_models.ipdm.network.mixture import Batch, Mixture, collate
 from ehr_models.ipdm.prompts import Frame, Prompts, tokenise
 from ehr_models.ipdm.settings import Config, check_settings
+from ehr_models.metrics import at_true_rate
 from ehr_models.protocol import Settings
 
 # A CPU is fastest while a batch fits its cache, and a GPU when a batch fills it.
@@ -30,12 +31,15 @@ class Description:
     classes: tuple[str, ...]
     columns: tuple[Column, ...]
     vocabulary: tuple[int, ...] = ()  # the tokens of the training prompts
+    recentred: bool = False  # whether the network has an `odds_factor`: see `IPDM._recentre`
 
     @classmethod
     def fit(cls, settings: Settings, train: Records) -> "Description":
         config = check_settings(settings)
         config = replace(config, head=load_language_model(config.plm, config.head).head)
-        description = cls(config, train.targets.classes, fit_columns(train))
+        description = cls(
+            config, train.targets.classes, fit_columns(train), recentred=train.targets.negatives_kept is not None
+        )
         return replace(description, vocabulary=tuple(description.prompts(train).vocabulary()))
 
     def to_json(self) -> dict[str, Any]:
@@ -44,7 +48,8 @@ class Description:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Description":
         columns = columns_from_json(saved["columns"])
-        return cls(check_settings(saved["config"]), tuple(saved["classes"]), columns, tuple(saved["vocabulary"]))
+        classes, vocabulary = tuple(saved["classes"]), tuple(saved["vocabulary"])
+        return cls(check_settings(saved["config"]), classes, columns, vocabulary, saved.get("recentred", False))
 
     @property
     def features(self) -> tuple[Feature, ...]:
@@ -67,6 +72,8 @@ class Predictor:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.network = Mixture(checkpoint, frame, config, description.vocabulary, columns).to(self.device)
+        if description.recentred:
+            self.network.register_buffer("odds_factor", torch.ones((), device=self.device))
 
     @staticmethod
     def rebuild(description: Mapping[str, Any], weights: Mapping[str, Tensor], device: str = "cpu") -> "Predictor":
@@ -77,6 +84,10 @@ class Predictor:
 
     def predict(self, split: Records) -> np.ndarray:
         """Class probabilities. There is no noise, no cap and no bf16, so a sample's companions do not matter."""
+        factor = float(self.network.get_buffer("odds_factor")) if self.description.recentred else None
+        return at_true_rate(self._as_trained(split), factor)
+
+    def _as_trained(self, split: Records) -> np.ndarray:
         return self.for_each(
             split, self.description.prompts(split), lambda batch: self.network(batch).double().softmax(1)
         )

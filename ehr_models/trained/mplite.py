@@ -71,7 +71,9 @@ class TrainedMPLite:
         unknown_V = codes.keep(codes.values >= len(self.vocabulary.codes)).lengths
         unknown = {"unknown_codes": np.add.reduceat(unknown_V[visits.values], visits.offsets[:-1])}
         if self.outcome:
-            return pd.DataFrame({"probability": self.predictor.predict(histories)[:, 1], **unknown})
+            risk, threshold = self.predictor.predict(histories)[:, 1], self.facts.get("threshold")
+            alarm = {} if threshold is None else {"prediction": (risk.astype(float) >= threshold).astype(np.int64)}
+            return pd.DataFrame({"probability": risk, **alarm, **unknown})
         numbers, probabilities = self.predictor.ranked_codes(histories, top)
         ranked = [[names[number] for number in row] for row in numbers]
         return pd.DataFrame(

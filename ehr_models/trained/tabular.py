@@ -14,6 +14,7 @@ from ehr_models.data.tabular.reading import frame_table
 from ehr_models.data.tabular.records import Feature
 from ehr_models.data.tabular.samples import encode
 from ehr_models.errors import InputError
+from ehr_models.metrics import at_true_rate
 from ehr_models.trained.drift import moved
 
 
@@ -49,7 +50,8 @@ class TrainedOnTable(ABC):
 
     def predictions(self, columns: pd.DataFrame) -> pd.DataFrame:
         values_SF, given_SF = self._encoded(columns)
-        return self.as_frame(self.predict(values_SF)).assign(unknown_categories=(given_SF & np.isnan(values_SF)).sum(1))
+        predictions = at_true_rate(self.predict(values_SF), self.facts.get("negatives_kept"))
+        return self.as_frame(predictions).assign(unknown_categories=(given_SF & np.isnan(values_SF)).sum(1))
 
     def drift_notes(self, columns: pd.DataFrame, patients: np.ndarray) -> list[str]:
         if not (changes := moved(self.columns, self.facts.get("shares", {}), *self._encoded(columns), patients)):
@@ -65,7 +67,9 @@ class TrainedOnTable(ABC):
         if not self.classes:
             return pd.DataFrame({"prediction": predictions})
         probabilities = dict(zip(probability_columns(self.classes), predictions.T, strict=True))
-        return pd.DataFrame({"prediction": np.array(self.classes, object)[predictions.argmax(1)], **probabilities})
+        threshold = self.facts.get("threshold")
+        chosen = predictions.argmax(1) if threshold is None else (predictions[:, 1].astype(float) >= threshold) * 1
+        return pd.DataFrame({"prediction": np.array(self.classes, object)[chosen], **probabilities})
 
 
 def _with_decimal_comma(cell: Any) -> Any:

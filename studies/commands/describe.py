@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 NEXT_VISIT_TASKS = ("diagnosis", "heart_failure")
 SPLITS = ["train", "valid", "test", "all"]
-HIDING = "Hidden: cells of 1 to 10 patients, and those from which a subtraction would give them."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +42,9 @@ def describe(options: Options) -> None:
     from rich.table import Table as Grid
 
     from ehr_models.storage import replacing
-    from studies.commands.cohort_table import published
-    from studies.commands.cohort_table.rows import cohort_rows
+    from studies.cohort_table import published
+    from studies.cohort_table.rows import cohort_rows
+    from studies.engine.report.cohort.cells import HIDING
     from studies.engine.report.content import Table
     from studies.engine.report.tables import as_csv
     from studies.engine.report.words import one_line

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tyro.conf import Positional
 
 from ehr_models.errors import InputError
-from studies.commands.outputs import refuse_to_replace
+from studies.commands.outputs import refuse_to_replace, refuse_to_replace_page, signed
 from studies.engine.command import command
 from studies.engine.options import refuse_password
 from studies.engine.storage.folder import ORIGIN, Folder
@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from studies.serving.scored import Labelled, Request, Scored
+    from studies.serving.seen import Seen
 
+Metrics = dict[str, dict[str, float]]
 # A column that a user has added shows that the file holds work of theirs.
 OUR_HEADER = (
-    r"patient,predicts,(rank,code,description,)?probability,unknown_codes(,observed)?"
+    r"patient,predicts,(rank,code,description,)?probability,(prediction,)?unknown_codes(,observed)?"
     r"|((line|row|patient|visit|stay|hours_in_icu),)+prediction,(probability_.*,)?unknown_categories(,observed)?"
 )
 
@@ -43,6 +45,10 @@ class Options:
     """The patients, in any form that the model's search reads."""
     out: Path
     """The CSV file to write. It holds patient data."""
+    report: Path | None = None
+    """An HTML file to write: an external validation, on the patients who are new to the model."""
+    label: str | None = None
+    """A table's column of answers, if the study's data called it otherwise."""
     top: int = 20
     """Next-visit diagnoses: how many codes to list for each patient."""
     next_visit: bool = False
@@ -55,13 +61,15 @@ class Options:
     """CPU cores for reading the data. Default: all."""
 
 
-def predict(options: Options) -> dict[str, dict[str, float]]:
+def predict(options: Options) -> Metrics:
     """Write the predictions, and return each metric with its interval, for the patients who are new to the model."""
     _check(options)
     # Imported here so that --help is quick.
     from ehr_models.trained.folder import load_trained
     from studies.engine.session.display import Display
+    from studies.engine.storage.split import load_split
     from studies.serving.scored import Request
+    from studies.serving.seen import find_seen
 
     with Display() as display:
         with _trained_folder(options) as folder:
@@ -72,15 +80,22 @@ def predict(options: Options) -> dict[str, dict[str, float]]:
             data=options.data,
             top=options.top,
             next_visit=options.next_visit,
+            label=options.label,
+            describe=bool(options.report),
             cpus=options.cpus,
             progress=display.progress,
         )
         scored = score(model, request)
         _write_csv(scored.rows, options.out)
         display.say(f"Predictions for {scored.samples:,} samples{_label(scored.synthetic)}: {options.out}")
-        labelled = scored.labelled
-        metrics, lines = _measured(labelled, study) if labelled else ({}, ["There are no answers to score."])
+        seen, metrics, lines = None, Metrics(), ["There are no answers to score."]
+        if scored.labelled:
+            seen = find_seen(scored.labelled, load_split(study) if study else None)
+            metrics, lines = _measured(scored.labelled, seen, facts)
         display.say("\n".join([*scored.notes, *scored.warnings, *lines]))
+        if options.report:
+            _write_report(scored, seen, facts, metrics, options.report)
+            display.say(f"Report: {options.report}")
     return metrics
 
 
@@ -106,6 +121,10 @@ def _check(options: Options) -> None:
     if options.out.exists() and options.out.resolve().is_relative_to(options.data.resolve()):
         raise InputError(f"--out would replace {options.out}, which is part of --data. Name another file.")
     refuse_to_replace(options.out, "--out", lambda header: bool(re.fullmatch(OUR_HEADER, ",".join(header))))
+    if options.report and (options.report.is_dir() or options.report.suffix.lower() != ".html"):
+        raise InputError(f"--report is {options.report}. Name a file that ends in .html, such as validation.html.")
+    if options.report:
+        refuse_to_replace_page(options.report, "--report")
 
 
 @contextmanager
@@ -160,22 +179,17 @@ def _study_of(model: Path, studies: Path) -> Folder | None:
     return None
 
 
-def _measured(labelled: Labelled, study: Folder | None) -> tuple[dict[str, dict[str, float]], list[str]]:
+def _measured(labelled: Labelled, seen: Seen, facts: Mapping[str, Any]) -> tuple[Metrics, list[str]]:
     """The metrics of the patients who are new to the model, and lines that also show the others'."""
-    from studies.engine.storage.split import load_split
-    from studies.serving.seen import find_seen
-
-    seen = find_seen(labelled, load_split(study) if study else None)
     if seen.samples is None:
-        metrics, lines = _scores(labelled, "with an answer")
-        unknown = f"The patients whom the model was trained or chosen on cannot be told apart: {seen.how}."
-        return metrics, [*lines, unknown, "If any are among these, the scores are too high."]
+        metrics, lines = _scores(labelled, facts, "with an answer")
+        return metrics, [*lines, _how_new(seen)]
     metrics, lines = {}, ["\nNo patient with an answer is new to the model, so there is no fair score."]
     if not seen.samples.all():
-        metrics, lines = _scores(labelled.take(~seen.samples), "of patients who are new to the model")
+        metrics, lines = _scores(labelled.take(~seen.samples), facts, "of patients who are new to the model")
     if not seen.samples.any():
-        return metrics, [*lines, f"None of the study's training or validation patients was found {seen.how}."]
-    flattering = _scores(labelled.take(seen.samples), "of its training and validation patients")[1]
+        return metrics, [*lines, _how_new(seen)]
+    flattering = _scores(labelled.take(seen.samples), facts, "of its training and validation patients")[1]
     return metrics, [
         *lines,
         *flattering,
@@ -183,16 +197,51 @@ def _measured(labelled: Labelled, study: Folder | None) -> tuple[dict[str, dict[
     ]
 
 
-def _scores(labelled: Labelled, which: str) -> tuple[dict[str, dict[str, float]], list[str]]:
+def _how_new(seen: Seen) -> str:
+    if seen.samples is None:
+        return (
+            f"The patients whom the model was trained or chosen on cannot be told apart: {seen.how}.\n"
+            "If any are among these, the scores are too high."
+        )
+    if not seen.samples.any():
+        return f"None of the study's training or validation patients was found {seen.how}."
+    return (
+        f"Some of the study's training or validation patients were found {seen.how}, and are left out. "
+        "The data overlaps the study's own, so this is not an independent validation."
+    )
+
+
+def _scores(labelled: Labelled, facts: Mapping[str, Any], which: str) -> tuple[Metrics, list[str]]:
     from studies.engine.evaluation.intervals import estimates
+    from studies.engine.evaluation.risks import measure_risks
     from studies.engine.report.words import with_interval
+    from studies.serving.validation import risks_of
 
     measured = estimates(labelled.targets, labelled.patients, [labelled.predictions], seeded=False)
-    metrics = {name: estimate.summary() for name, estimate in measured.items()}
+    metrics, alarm = {name: estimate.summary() for name, estimate in measured.items()}, ""
+    if risks := risks_of(labelled, facts):
+        metrics |= measure_risks(labelled, risks)
+        alarm = f", with an alarm from a risk of {risks.threshold or 0.5}"
     return metrics, [
-        f"\nScores on the {len(labelled.targets):,} samples {which} (95% intervals over patients):",
+        f"\nScores on the {len(labelled.targets):,} samples {which} (95% intervals over patients){alarm}:",
         *(f"  {name:22}{with_interval(one)}" for name, one in metrics.items()),
     ]
+
+
+def _write_report(scored: Scored, seen: Seen | None, facts: Mapping[str, Any], metrics: Metrics, path: Path) -> None:
+    from ehr_models.storage import replacing
+    from studies.engine.report.page import render
+    from studies.serving.validation import validation_page
+
+    if not (scored.labelled and seen and metrics):
+        why = "no patient with an answer is new to the model" if seen else "the data holds no answers"
+        remedy = "Give other patients" if seen else "For a table, name their column with --label"
+        raise InputError(f"The predictions are written, but there is no report: {why}. {remedy}.")
+    new = scored.labelled if seen.samples is None else scored.labelled.take(~seen.samples)
+    # The terminal's notes may count a few patients, which a report must not.
+    page = validation_page(new, facts, metrics, [_how_new(seen), *scored.warnings], scored.synthetic)
+    with replacing(path) as file:
+        file.write(signed(render(page)[0].encode()))
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -12,6 +12,7 @@ from ehr_models.errors import InputError
 from ehr_models.storage import partial_name
 from studies.engine.evaluation.arms import SAVED, Arm, ArmResult
 from studies.engine.session.session import Session
+from studies.engine.storage.answers import valid_predictions
 from studies.engine.storage.folder import ORIGIN, Folder, write_json
 from studies.engine.storage.record import Run
 from studies.engine.study import Export, Study
@@ -51,7 +52,7 @@ def _export(session: Session, export: Export, run: Run, weights: Path, place: Pa
         return
     with staging(place) as staged:
         try:
-            export(run.settings, weights, staged)
+            export(run.settings, weights, staged, valid_predictions(folder, run.id))
             files = [*filter(Path.is_file, staged.rglob("*")), staged / ORIGIN]
             write_json(staged / ORIGIN, origin | {"files": len(files)})
         except InputError as error:  # the study's answer stands without a model, but not beside a former winner's

@@ -61,7 +61,7 @@ def retrain(
         with TemporaryDirectory() as scratch, staging(model) as folder:
             weights = Path(scratch) / "weights.safetensors"
             weights.write_bytes(as_safetensors(trainer.best))
-            study.export(run.settings, weights, folder)
+            study.export(run.settings, weights, folder, None)
             folder.rename(model)
     state = run.state if stopped and trainer.update.state in ("running", "complete") else trainer.update.state
     return state, trainer.best_valid() if trainer.curve else {}

@@ -1,6 +1,6 @@
 """What a script asks the engine to study."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from studies.engine.space import Space
 
 # From a `report.evidence.Evidence` to a model's own `report.content.Section`, or to None if it has nothing to show.
 View = Callable[[Any], Any]
-Export = Callable[[Settings, Path, Path], None]  # saves settings and weights as a model in a folder
+# Saves settings and weights as a model in a folder, given the predictions for validation where the run kept them.
+Export = Callable[[Settings, Path, Path, np.ndarray | None], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,19 @@ class Baseline:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What a report says of the task. The first three complete "The label is", "The subject is", "The inputs are"."""
+
+    label: str
+    subject: str
+    features: str
+    left_out: Sequence[str] = ()  # on request
+    preparation: str  # sentences on how inputs were encoded, the missing ones too
+    undersampled: bool = False
+    input_rows: Callable[[Any], Iterable[tuple[str, ...]]]  # of Table 1, from the splits' `report.cohort.cells.Cells`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Study:
     model: str  # as the results name it
     build: Build
@@ -93,6 +107,7 @@ class Study:
     # From a model and a split, what it predicts with only some of its inputs. The confirmation scores each.
     parts: Callable[[Any, Any], Mapping[str, Any]] | None = None
     views: Sequence[View] = ()  # the report's sections that are particular to this model
+    profile: Profile | None = None
 
     @property
     def default_arm(self) -> str:

@@ -4,12 +4,15 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from ehr_models.data.tabular.encoding import fit_columns
 from ehr_models.data.tabular.records import Records
 from ehr_models.ipdm.rivals.baselines import BASELINES
 from ehr_models.ipdm.settings import PAPER
 from ehr_models.protocol import Dataset, Settings
 from ehr_models.trained.folder import save_trained
+from studies.engine.evaluation.risks import chosen_threshold
 from studies.engine.study import Baseline
 from studies.ipdm.data import RecordOptions
 from studies.serving.packaging import TRAINED, table_facts
@@ -35,8 +38,15 @@ def departures(settings: Settings, epochs: int) -> list[str]:
 
 
 def _export(
-    name: str, data: Dataset[Records], options: RecordOptions, settings: Settings, weights: Path, folder: Path
+    name: str,
+    data: Dataset[Records],
+    options: RecordOptions,
+    settings: Settings,
+    weights: Path,
+    folder: Path,
+    valid_predictions: np.ndarray | None,
 ) -> None:
+    assert valid_predictions is not None  # only a final seed is saved
     columns = fit_columns(data.train)
     facts = {
         "model": name,
@@ -47,6 +57,7 @@ def _export(
         "synthetic": data.synthetic,
         "stride_hours": options.stride_hours,
         **table_facts(data.train, columns, options),
+        "threshold": chosen_threshold(data.valid.targets, valid_predictions),
         "classes": data.train.targets.classes,
         "columns": [asdict(column) for column in columns],
     }

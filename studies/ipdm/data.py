@@ -72,7 +72,7 @@ def as_begun(options: RecordOptions, folder: Folder) -> RecordOptions:
     return replace(options, keep=DIAGNOSTIC_CRITERIA)
 
 
-def load_records(options: RecordOptions, progress: Progress) -> Dataset[Records]:
+def load_records(options: RecordOptions, progress: Progress, *, corrected: bool = True) -> Dataset[Records]:
     task = options.chosen_task
     flags: dict[str, Any] = {flag: getattr(options, flag) for flags in OWN_FLAGS.values() for flag in flags}
     flags = {flag: value for flag, value in flags.items() if value is not None}
@@ -93,6 +93,7 @@ def load_records(options: RecordOptions, progress: Progress) -> Dataset[Records]
         from ehr_models.data.icu_synthetic import demo_folder
 
         folder = options.data or demo_folder(options.cache)
+        flags["corrected"] = corrected
         return load_icu(
             folder, protocol=options.protocol, cache=options.cache, cpus=options.cpus, progress=progress, **flags
         )

@@ -18,6 +18,8 @@ from studies.serving.scored import Labelled, Request, Scored
 
 def score_visits(model: TrainedMPLite, request: Request) -> Scored:
     """A returning patient's last visit is predicted from the earlier ones, and anyone else's next visit from all."""
+    if request.label:
+        raise InputError("--label has no meaning for MPLite, whose answers are the last visits' codes; leave it out.")
 
     def read(protocol: Protocol) -> tuple[Timelines, Source]:
         return read_source(request.data, protocol, None, request.cpus, request.progress, model.vocabulary)
@@ -42,7 +44,9 @@ def score_visits(model: TrainedMPLite, request: Request) -> Scored:
     if (held_out & coded).any():
         histories, rows = predicted(timelines, held_out & coded, protocol)
         predictions = model.predictor.predict(histories)
-        labelled = Labelled(patients=histories.patients, targets=histories.targets, predictions=predictions)
+        labelled = Labelled(
+            patients=histories.patients, targets=histories.targets, predictions=predictions, groups=histories.groups
+        )
         parts.append(rows)
     if (held_out & ~coded).any():
         parts.append(predicted(timelines, held_out & ~coded, protocol)[1].assign(observed=pd.NA))

@@ -16,7 +16,7 @@ from ehr_models.estimator import parts_of
 from ehr_models.protocol import Dataset, Settings, Setup
 from ehr_models.trained.classes import class_facts
 from ehr_models.trained.own import TrainedOwn
-from studies.serving.packaging import table_facts, table_signature, write_model
+from studies.serving.packaging import table_facts, table_signature, threshold_facts, write_model
 
 
 def own_classes(model: Any) -> list[type]:
@@ -34,6 +34,7 @@ def export_own(
     settings: Settings,
     weights: Path,
     folder: Path,
+    valid_predictions: np.ndarray | None = None,
     *,
     table: Records | None = None,
     options: Any = None,
@@ -78,6 +79,7 @@ def export_own(
                 f"{own.__name__} takes more from the training split than its shape, its classes and its highest token. "
                 "Keep such numbers in the network's buffers, which are saved."
             )
+    facts |= threshold_facts(data.valid.targets, valid_predictions, lambda: saved)
     with suppress(ValueError):  # an estimator may refuse made-up inputs, as unknown categories
         facts["probe"] = rebuilt.probe()
     signature = table_signature(columns, classes) if columns else {}

@@ -24,6 +24,7 @@ from ehr_models.metrics import NumberTargets
 from ehr_models.protocol import Dataset, Progress, Settings
 from ehr_models.regressor import Regressor
 from ehr_models.storage import digest
+from studies.cohort_table.profiles import AS_NUMBERS, records_profile
 from studies.engine.options import SearchOptions
 from studies.engine.space import KINDS, Range, Space
 from studies.engine.study import Baseline, Export, Study
@@ -99,6 +100,7 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
         facts=facts | {"default_values": digest(space.defaults)},
         export=export(model),
         row_digests=digests_by_split(table) if table else {},
+        profile=records_profile(table, "table", options, AS_NUMBERS) if table else None,
     )
 
 

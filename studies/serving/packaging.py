@@ -2,17 +2,21 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from ehr_models.data.tabular.encoding import Column
 from ehr_models.data.tabular.records import Records
+from ehr_models.metrics import Targets
 from ehr_models.trained.drift import training_shares
 from ehr_models.trained.folder import save_trained
+from studies.engine.evaluation.risks import chosen_threshold, has_two_classes
 from studies.engine.execution.upload import package_files
 from studies.engine.storage.provenance import ROOT
 from studies.engine.tracking.client import prepare_mlflow
@@ -32,7 +36,15 @@ def list_of(items: Mapping[str, Any]) -> dict[str, Any]:
 def table_facts(train: Records, columns: Sequence[Column], options: Any) -> dict[str, Any]:
     """What a model needs to read new rows as its own were read, and to compare the two."""
     flags = {flag: getattr(options, flag) for flag in ("label", "subject", "missing", "decimal")}
-    return flags | {"shares": training_shares(train, columns)}
+    kept = getattr(train.targets, "negatives_kept", None)
+    return flags | {"shares": training_shares(train, columns), "negatives_kept": kept}
+
+
+def threshold_facts(valid: Targets, known: np.ndarray | None, predict: Callable[[], np.ndarray]) -> dict[str, Any]:
+    """A two-class model's threshold, from its predictions for validation. Few runs keep theirs, or it can `predict`."""
+    if not has_two_classes(valid):
+        return {}
+    return {"threshold": chosen_threshold(valid, predict() if known is None else known)}
 
 
 def table_signature(columns: Sequence[Column], classes: tuple[str, ...]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """What `predict` asks of each kind of model, and what it gets back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from ehr_models.data.tabular.records import Feature
 from ehr_models.metrics import Targets
 from ehr_models.protocol import Progress, silent
 
@@ -15,6 +17,8 @@ class Request:
     data: Path
     top: int
     next_visit: bool
+    label: str | None = None
+    describe: bool = False  # whether sex and age are wanted, for a report
     cpus: int | None = None
     progress: Progress = silent
 
@@ -28,11 +32,19 @@ class Labelled:
     predictions: np.ndarray
     named: bool = True  # whether `patients` are identifiers of the kind that the study's split lists
     digests: np.ndarray | None = None  # of table rows
+    groups: Mapping[str, np.ndarray] = field(default_factory=dict)
+    features: tuple[Feature, ...] = ()  # of table rows, with their `values`
+    values: np.ndarray | None = None
 
     def take(self, chosen: np.ndarray) -> "Labelled":
         rows = np.flatnonzero(chosen)
         return Labelled(
-            patients=self.patients[rows], targets=self.targets.take(rows), predictions=self.predictions[rows]
+            patients=self.patients[rows],
+            targets=self.targets.take(rows),
+            predictions=self.predictions[rows],
+            groups={kind: members[rows] for kind, members in self.groups.items()},
+            features=self.features,
+            values=None if self.values is None else self.values[rows],
         )
 
 

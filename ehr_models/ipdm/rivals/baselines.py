@@ -13,6 +13,7 @@ import numpy as np
 from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
 from ehr_models.data.tabular.records import Records
 from ehr_models.estimator import from_skops, to_skops
+from ehr_models.metrics import at_true_rate
 from ehr_models.protocol import Scores, Setup
 from ehr_models.training import Untrained
 
@@ -31,7 +32,7 @@ class Fitted(Untrained):
     def fit(self) -> Predict: ...
 
     def predict(self, split: Records) -> np.ndarray:
-        return self.fitted(split.values)
+        return at_true_rate(self.fitted(split.values), self.train.targets.negatives_kept)
 
     def score(self, split: Any) -> Scores:
         predictions = self.predict(split)

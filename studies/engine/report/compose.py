@@ -4,20 +4,22 @@ import logging
 import time
 from dataclasses import replace
 
-import numpy as np
-
-from ehr_models.metrics import ClassTargets
+from studies.engine.evaluation.risks import Risks, has_two_classes
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.content import Page, Section
 from studies.engine.report.evidence import Evidence
-from studies.engine.report.sections import binary, findings, scores, space_checks, training_checks
+from studies.engine.report.sections import findings, scores, space_checks, training_checks
+from studies.engine.report.sections.binary import risk_sections
+from studies.engine.report.sections.methods import methods
+from studies.engine.report.sections.population import table_one, what_is_predicted
+from studies.engine.report.sections.saved_model import saved_model
 from studies.engine.report.sections.subgroups import subgroups
 from studies.engine.report.verdict import headline_metric, verdict
 from studies.engine.report.words import counted, number, settings_text
 from studies.engine.session.session import Session
 from studies.engine.storage.answers import predictions_of
 from studies.engine.storage.folder import Folder
-from studies.engine.study import View
+from studies.engine.study import Study, View
 from studies.engine.tuning.search import Search
 
 FIRST_REFRESH_SECONDS = 30
@@ -47,8 +49,11 @@ def compose(evidence: Evidence, folder: Folder) -> Page:
         scores.on_test(evidence),
         *_from_predictions(evidence, folder),
         *(view(evidence) for view in views),
+        *(_population(study) if summary else ()),
         scores.cohort(evidence),
     ]
+    if summary.get("test"):
+        sections.append(methods(evidence, folder.read_manifest()["identity"], list(filter(None, sections))))
     task = f": {study.facts['task']}" if "task" in study.facts else ""
     return Page(
         title=f"{study.model} on {study.data.source}{task}",
@@ -100,11 +105,22 @@ def _from_predictions(evidence: Evidence, folder: Folder) -> list[Section]:
     summary, data = evidence.summary, evidence.study.data
     if not summary.get("test"):
         return []
-    runs = [evidence.by_id[run] for run in summary["final_runs"][WINNER]]
-    sections = []
-    if isinstance(data.train.targets, ClassTargets) and len(data.train.targets.classes) == 2 and runs[0].test:
-        valid_N, test_N = (predictions_of(folder, [runs[0].id], split)[0][:, 1] for split in ("valid", "test"))
-        sections.append(binary.calibration(data.test, test_N, float(np.mean(data.train.targets.labels))))
-        sections.append(binary.threshold(data.valid, valid_N, data.test, test_N))
-    predictions = predictions_of(folder, [run.id for run in runs if run.state == "complete"])
-    return [*sections, subgroups(data.test, predictions, headline_metric(summary))]
+    runs = {name: [evidence.by_id[run] for run in ids] for name, ids in summary["final_runs"].items()}
+    predictions = predictions_of(folder, [run.id for run in runs[WINNER] if run.state == "complete"])
+    metric, sections = headline_metric(summary), []
+    if runs[WINNER][0].state == "complete":
+        sections.append(saved_model(data.test, predictions[0], summary["test"], len(predictions), metric))
+    if runs[WINNER][0].state == "complete" and has_two_classes(data.test.targets):
+        models = {}
+        for name, seeds in runs.items():
+            if (name == WINNER or name in summary["gains"]) and seeds[0].state == "complete":
+                test, valid = (predictions_of(folder, [seeds[0].id], split)[0] for split in ("test", "valid"))
+                models[summary["labels"][name]] = Risks.of(test, data.valid.targets, valid)
+        sections += risk_sections(data.test, models, "The saved model on test, beside the first seed of each rival.")
+    return [*sections, subgroups(data.test, predictions, metric)]
+
+
+def _population(study: Study) -> list[Section | None]:
+    data, profile = study.data, study.profile
+    splits = {"training": data.train, "validation": data.valid, "test": data.test}
+    return [what_is_predicted(profile), table_one(splits, profile.input_rows if profile else None)]

@@ -1,7 +1,7 @@
 """What a report says, as plain data. All text in it is plain text: each writer escapes it for its own format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 # A mapping is a score with its interval: "mean", "low" and "high".
@@ -55,6 +55,7 @@ class Section:
     tables: Sequence[Table] = ()
     caption: str = ""  # how to read it
     advice: str = ""  # what to do, if the finding calls for anything
+    files: Mapping[str, str] = field(default_factory=dict)  # further exports, as text by name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,8 +18,20 @@ def write_page(
     page: Page, folder: Folder, *, exports: bool = True, pdf: bool = True, further: Mapping[str, bytes] = {}
 ) -> None:
     """With `exports`, this page's tables and figures and the `further` files replace the study's older exports."""
-    exported = dict(further)
-    svgs = {}
+    html, exported = render(page, exports=exports, pdf=pdf)
+    exported |= further
+    inventory = folder.inventory
+    inventory.write(folder.report, html.encode())
+    inventory.write(folder.verdict, verdict_markdown(page).encode())
+    for name, content in exported.items():
+        inventory.write(folder.exports / name, content)
+    if exports:
+        inventory.remove(*(old for old in inventory.files(folder.exports) if old.name not in exported))
+
+
+def render(page: Page, *, exports: bool = False, pdf: bool = False) -> tuple[str, dict[str, bytes]]:
+    """The HTML, and the exports by name."""
+    svgs, exported = {}, dict[str, bytes]()
     for section in page.sections:
         for figure in section.figures:
             drawn = draw(figure, ("svg", "pdf") if exports and pdf else ("svg",), SYNTHETIC * page.synthetic)
@@ -29,20 +41,14 @@ def write_page(
         for table in section.tables if exports else ():
             latex = f"% {SYNTHETIC}\n" * page.synthetic + as_latex(table)
             exported |= {f"{table.name}.csv": as_csv(table).encode(), f"{table.name}.tex": latex.encode()}
+        exported |= {name: text.encode() for name, text in section.files.items() if exports}
     template = jinja2.Template(
         files(__package__).joinpath("page.html").read_text("utf-8"),
         autoescape=True,
         trim_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    html = template.render(page=page, svgs=svgs, cell_text=cell_text, text_columns=text_columns)
-    inventory = folder.inventory
-    inventory.write(folder.report, html.encode())
-    inventory.write(folder.verdict, verdict_markdown(page).encode())
-    for name, content in exported.items():
-        inventory.write(folder.exports / name, content)
-    if exports:
-        inventory.remove(*(old for old in inventory.files(folder.exports) if old.name not in exported))
+    return template.render(page=page, svgs=svgs, cell_text=cell_text, text_columns=text_columns), exported
 
 
 def verdict_markdown(page: Page) -> str:

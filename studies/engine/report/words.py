@@ -9,6 +9,7 @@ from studies.engine.evaluation.intervals import Interval, judge
 
 METRIC_NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "f1": "F1", "weighted_f1": "weighted F1"}
 METRIC_NAMES |= {"rmse": "RMSE", "mae": "MAE", "r2": "R²"}
+METRIC_NAMES |= {"ppv": "PPV", "npv": "NPV", "brier": "Brier score"}
 
 
 def metric_name(metric: str) -> str:

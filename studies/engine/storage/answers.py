@@ -48,3 +48,8 @@ def predictions_of(folder: Folder, run_ids: Iterable[str], split: str = "test") 
         with np.load(folder.predictions(run_id)) as stored:
             predictions.append(stored[split])
     return predictions
+
+
+def valid_predictions(folder: Folder, run_id: str) -> np.ndarray | None:
+    """A trial keeps none."""
+    return predictions_of(folder, [run_id], "valid")[0] if folder.predictions(run_id).exists() else None

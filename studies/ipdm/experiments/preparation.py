@@ -31,7 +31,8 @@ def prepare(session: Session, options: Options, task: Task, path: Path | None) -
         **{name: getattr(options, name) for name in shared - {"task", "data"}}, task=task, data=path
     )
     reading = as_begun(reading, session.folder)
-    usual = Condition("all the data", [load_records(reading, session.display.progress)])
+    # The experiments report no risks, and their decisions at 0.5 rely on the undersampling, as the paper's do.
+    usual = Condition("all the data", [load_records(reading, session.display.progress, corrected=False)])
 
     feature_sets = {}
     if task.startswith("ad_") and READ_FEATURE_SETS & set(options.experiment):

@@ -11,8 +11,8 @@ from scipy.linalg import null_space
 
 from ehr_models.data.next_visit import load_next_visit
 from ehr_models.errors import InputError
-from studies.commands.cohort_table.cells import HIDDEN, Cells
 from studies.commands.describe import Options, describe
+from studies.engine.report.cohort.cells import HIDDEN, Cells
 from tests.ehr_models.data.mimic_files import Patient, ordinary, write_download
 
 

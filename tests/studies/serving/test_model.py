@@ -23,6 +23,7 @@ from ehr_models.mplite.predictor import Predictor
 from ehr_models.protocol import Setup
 from ehr_models.trained.folder import load_trained
 from studies import mplite_search
+from studies.engine.evaluation.risks import chosen_threshold
 from studies.engine.export import export_winner
 from studies.engine.storage.folder import Folder
 from studies.engine.tracking.client import Client
@@ -161,7 +162,7 @@ def test_a_failed_save_leaves_the_former_model_and_an_edited_one_is_saved_again(
     folder.write_manifest(folder.claim({}))
 
     def save(run_id, fails=False):
-        def export(settings, weights, model):
+        def export(settings, weights, model, valid_predictions):
             (model / "file").write_text(run_id)
             if fails:
                 raise OSError("full")
@@ -205,6 +206,8 @@ def test_raw_visits_give_the_risks_of_training(tmp_path, visits, protocol, head)
     rows["next_admitted"] = [row["visits"][-1]["admitted"] for row in raw_rows(visits, data.test.patients, hold_out=0)]
     answers = load_trained(tmp_path / "model/trained").answer(rows)
     np.testing.assert_allclose(answers.probability, model.predict(data.test)[:, 1], atol=1e-6)
+    threshold = chosen_threshold(data.valid.targets, model.predict(data.valid))
+    assert answers.prediction.tolist() == (answers.probability >= threshold).tolist()
     # Also in a process that has saved a model before.
     assert '"icd_version": {"type": "long", "required": false}' in " ".join(
         (tmp_path / "model/MLmodel").read_text().split()

@@ -37,9 +37,11 @@ def test_the_test_patients_get_the_studys_test_scores(request, tmp_path, study):
     done = request.getfixturevalue(study)
     data = only(done.stored_predictions()[0], done.data if study == "mplite" else done.data.parent, tmp_path / "new")
     _, metrics = scored(done.folder.path, data if study == "mplite" else data / "cohort.csv", tmp_path)
-    assert {name: score["mean"] for name, score in metrics.items()} == pytest.approx(
-        {name: score["mean"] for name, score in done.summary["test"].items()}
-    )
+    expected = {name: score["mean"] for name, score in done.summary["test"].items()}
+    if study == "ipdm":  # its decisions are taken at the threshold
+        at_threshold = pd.read_csv(done.folder.exports / "threshold.csv").rename(columns=str.lower).iloc[0]
+        expected |= at_threshold[["sensitivity", "specificity", "ppv", "npv", "f1", "accuracy"]].to_dict()
+    assert {name: metrics[name]["mean"] for name in expected} == pytest.approx(expected)
     assert (tmp_path / "out.csv").stat().st_mode & 0o077 == 0
     among_all = scored(done.folder.model, done.data, tmp_path)[1]
     assert [score["mean"] for score in among_all.values()] == pytest.approx([one["mean"] for one in metrics.values()])

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ehr_models.metrics import Targets, sign
+from ehr_models.metrics import ClassTargets, Targets, sign
 from ehr_models.protocol import Split
 from studies.engine.evaluation.intervals import estimates
 from studies.engine.report.charts import interval_panel
+from studies.engine.report.cohort.cells import SMALLEST_GROUP
 from studies.engine.report.content import Cell, Figure, Section, Table
 from studies.engine.report.words import metric_name, number
 
-SMALLEST_GROUP = 11
 UNKNOWN = "unknown"
 
 
@@ -30,26 +30,32 @@ def showable(groups: np.ndarray, patients: np.ndarray) -> dict[str, int]:
     return shown
 
 
-def subgroups(test: Split, predictions: Sequence[np.ndarray], metric: str) -> Section:
+def subgroups(
+    test: Split, predictions: Sequence[np.ndarray], metric: str, whose: str = "The winner on test"
+) -> Section:
     title, name, targets = "Subgroups", metric_name(metric), test.targets
     if not test.groups or type(targets).take is Targets.take:
         return Section(title, "The data gives neither sex nor age.")
     scores, sizes, gaps, whole = {}, {}, [], True
     for kind, groups in test.groups.items():
         shown = showable(groups, test.patients)
-        whole &= bool(np.isin(groups, list(shown)).all())
+        all_shown = bool(np.isin(groups, list(shown)).all())
+        whole &= all_shown
         labels = {group: f"{kind}: {group}" for group in shown}
         for group, label in labels.items():
             rows = np.flatnonzero(groups == group)
-            measured = estimates(targets.take(rows), test.patients[rows], [one[rows] for one in predictions])
-            scores[label], sizes[label] = measured[metric].summary(), shown[group]
-        defined = [label for label in labels.values() if not math.isnan(scores[label]["mean"])]
+            # Table 1 may hide other groups than these, and the counts of both would give away the small one.
+            sizes[label] = shown[group] if all_shown else None
+            if _has_enough_events(answers := targets.take(rows), test.patients[rows]):
+                measured = estimates(answers, test.patients[rows], [one[rows] for one in predictions])
+                scores[label] = measured[metric].summary()
+        defined = [label for label in labels.values() if label in scores and not math.isnan(scores[label]["mean"])]
         gaps += [(scores[a]["mean"] - scores[b]["mean"], a, b) for a in defined for b in defined if a != b]
     rule = (
         f"Groups under {SMALLEST_GROUP} patients are hidden, and so is the next smallest where subtraction would "
-        "reveal them. Samples of unknown sex or age are left out."
+        "reveal them; the rest then have no count. Samples of unknown sex or age are left out."
     )
-    if not scores:
+    if not sizes:
         return Section(title, "No group is large enough to show.", caption=rule)
     finding, advice = "No two groups of one kind can be compared.", ""
     if gaps:
@@ -62,12 +68,21 @@ def subgroups(test: Split, predictions: Sequence[np.ndarray], metric: str) -> Se
             f"{'lie apart' if apart else 'do not separate them'}."
         )
         advice = f'Find out why the model does worse for "{worse}" before it is used for them.' * apart
-    table: list[list[Cell]] = [[label, sizes[label], score] for label, score in scores.items()]
+    table: list[list[Cell]] = [[label, size, scores.get(label, "too few events")] for label, size in sizes.items()]
     return Section(
         title,
         finding,
-        [Figure("subgroups", [interval_panel(f"test {name}", {"": scores})])],
+        [Figure("subgroups", [interval_panel(f"test {name}", {"": scores})])] if scores else [],
         [Table("subgroups", ["group", "patients", name], table)],
-        "The winner on test, with 95% intervals. " + ("No group is hidden." if whole else rule),
+        f"{whose}, with 95% intervals. "
+        + f"A score needs {SMALLEST_GROUP} patients in each class. " * (len(scores) < len(sizes))
+        + ("No group is hidden." if whole else rule),
         advice,
     )
+
+
+def _has_enough_events(targets: Targets, patients: np.ndarray) -> bool:
+    if not isinstance(targets, ClassTargets):
+        return True
+    classes = range(len(targets.classes))
+    return all(len(np.unique(patients[targets.labels == one])) >= SMALLEST_GROUP for one in classes)

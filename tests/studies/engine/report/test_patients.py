@@ -8,13 +8,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import brier_score_loss, roc_auc_score, roc_curve
 
-from studies.engine.report.sections.binary import best_threshold, calibration, pooled, threshold
+from studies.engine.evaluation.risks import Risks, chosen_threshold
+from studies.engine.report.sections.binary import pooled, risk_sections
 from studies.engine.report.sections.subgroups import showable, subgroups
 from tests.studies.toy import points
 
 
 def risks(split):
     return 1 / (1 + np.exp(-(split.inputs @ np.arange(6)) / 3))
+
+
+def both(risk):
+    return np.stack([1 - risk, risk], 1)
+
+
+def calibration(test, risk):
+    return risk_sections(test, {"model": Risks(risk, None)}, "")[0]
 
 
 def groups_of(**sizes):
@@ -47,9 +56,20 @@ def test_subgroups_score_their_own_patients_and_never_name_a_hidden_group():
     risk = risks(test)
     section = subgroups(test, [np.stack([1 - risk, risk], 1)], "auroc")
     ((label, patients, score),) = section.tables[0].rows
-    assert (label, patients) == ("sex: large", 150)
+    assert (label, patients) == ("sex: large", None)
     assert score["mean"] == pytest.approx(roc_auc_score(test.targets.labels[50:], risk[50:]))
     assert "rare" not in repr(section)
+
+
+def test_no_subgroup_score_rests_on_a_few_events():
+    test = points(0)
+    few = (test.targets.labels == 0) & (np.arange(200) < 100)
+    few[np.flatnonzero(test.targets.labels)[:10]] = True
+    section = subgroups(replace(test, groups={"age": np.where(few, "young", "old")}), [both(risks(test))], "auroc")
+    old, young = (score for *_, score in section.tables[0].rows)
+    assert old["mean"] > 0.5
+    assert young == "too few events"
+    assert "young" not in section.finding
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 60)), min_size=1, max_size=200), st.integers(1, 40))
@@ -65,24 +85,25 @@ def test_every_bin_pools_at_least_eleven_patients(samples, most):
 def test_curves_lie_on_the_exact_ones():
     test = points(0)
     risk, labels = risks(test), test.targets.labels
-    section = calibration(test, risk, 0.5)
+    section = calibration(test, risk)
     roc = section.figures[0].panels[1].series[1]
     exact = roc_curve(labels, risk, drop_intermediate=False)
     assert set(zip(roc.x, roc.y, strict=True)) < set(zip(*exact[:2], strict=True))
     assert len(roc.x) <= 200 // 11 + 1
-    assert section.tables[0].rows[0][0] == pytest.approx(brier_score_loss(labels, risk))
-    assert not section.advice
-    assert "recalibrated" in calibration(test, 1 - risk, 0.5).advice
-    assert not calibration(points(0, 10), risk[:10], 0.5).figures
+    assert section.tables[0].rows[0][1]["mean"] == pytest.approx(brier_score_loss(labels, risk))
+    assert "better than" in section.finding and "no better" not in section.finding
+    assert "recalibrated" in calibration(test, 1 - risk).advice
+    assert not calibration(points(0, 10), risk[:10]).figures
 
 
 def test_the_threshold_is_the_best_on_validation_whatever_test_says():
     valid, test = points(1), points(2)
     risk, truth = risks(valid), valid.targets.labels == 1
-    chosen = best_threshold(risk, truth)
+    chosen = chosen_threshold(valid.targets, both(risk))
     false, true, _ = roc_curve(truth, risk)
     assert (risk[truth] >= chosen).mean() - (risk[~truth] >= chosen).mean() == pytest.approx((true - false).max())
     for test_risk in (risks(test), risks(test) / 2):
-        _, cut, sensitivity, *_ = threshold(valid, risk, test, test_risk).tables[0].rows[0]
+        models = {"model": Risks.of(both(test_risk), valid.targets, both(risk))}
+        _, cut, sensitivity, *_ = risk_sections(test, models, "")[1].tables[0].rows[0]
         assert float(cut) == chosen
         assert sensitivity["mean"] == pytest.approx((test_risk[test.targets.labels == 1] >= chosen).mean())

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from studies.engine.report.sections.subgroups import SMALLEST_GROUP
-
+SMALLEST_GROUP = 11
 HIDDEN = "hidden"
+HIDING = "Hidden: cells of 1 to 10 patients, and those from which a subtraction would give them."
+MEDIAN = "median (quartiles)"
+
+Row = tuple[str, ...]  # a section, a name, and a cell for each split and for all
 
 
 def is_small(count: int | np.integer | np.ndarray) -> np.ndarray:
@@ -43,6 +46,9 @@ class Cells:
             ]
             for samples, hidden in zip(samples_KS, hidden_KS, strict=True)
         ]
+
+    def rows(self, section: str, names: Sequence[str], kind_N: np.ndarray) -> list[Row]:
+        return [(section, name, *row) for name, row in zip(names, self.counts(kind_N, len(names)), strict=True)]
 
     def quartiles(self, values: np.ndarray, samples: np.ndarray | None = None) -> list[str]:
         """Of the values that are not NaN. `samples` has each one's sample, where that is not its place."""

@@ -1,0 +1,1 @@
+"""A cohort's counts and quartiles, with small cells hidden."""
