@@ -46,8 +46,9 @@ def study(options: Options, progress: Progress) -> Study:
     from ehr_models.ipdm.language_model import NO_PROMPT
     from ehr_models.ipdm.model import IPDM
     from ehr_models.ipdm.probes import prompt_and_numbers
-    from ehr_models.ipdm.rivals.baselines import BASELINES
-    from studies.engine.study import Baseline, Study
+    from studies.cohort_table.profiles import AS_PROMPTS, records_profile
+    from studies.engine.study import Study
+    from studies.ipdm.baselines import baselines, departures
     from studies.ipdm.costs import estimate_costs
     from studies.ipdm.export import export_ipdm
     from studies.ipdm.rounds import likeliest_first, rounds
@@ -60,7 +61,8 @@ def study(options: Options, progress: Progress) -> Study:
     usual = SPACE | {"wording": folder.stored_space().get("wording", SPACE["wording"])}
     space = Space.read(options.space, defaults, usual, plm=plm).expanding("template", "all", templates(task))
     space.check(check_settings)
-    data = load_records(as_begun(options, Folder(options.folder)), progress)
+    # Stored runs that were not corrected for undersampling must not be mixed with corrected ones.
+    data = load_records(as_begun(options, folder), progress, corrected=not folder.predates_rules)
     space = space.acting(() if folder.predates_rules else (*IDLE, NO_PROMPT))
     trials, epochs, final_seeds = (30, 10, 5) if options.data else (8, 4, 2)
     costs = estimate_costs(space, data, options, options.epochs or epochs)
@@ -80,14 +82,13 @@ def study(options: Options, progress: Progress) -> Study:
         weight_bytes=costs.weight_bytes,
         trial_bytes=costs.trial_bytes,
         export_bytes=costs.export_bytes,
-        baselines={
-            "one_expert": Baseline(changes={"experts": 1, "top_k": 1}),  # the language model without the gate
-            **{name: Baseline(build, epochs=1, seeded=name != "majority") for name, build in BASELINES.items()},
-        },
+        baselines=baselines(data, options),
         defaults_from="paper",
+        departures=departures,
         views=VIEWS,
         export=partial(export_ipdm, data, options),
         facts={"task": task},
+        profile=records_profile(data, task, options, AS_PROMPTS),
         row_digests=digests_by_split(data) if task == "table" else {},
     )
 

@@ -31,11 +31,15 @@ class TrainedMPLite:
         self.facts = facts
         self.vocabulary = Vocabulary(tuple(facts["codes"]), tuple(facts["labs"]), facts["system"])
         self.outcome = Outcome(facts["task"], tuple(facts["outcome"])) if facts["outcome"] else None
+        self.predictor = self._rebuilt(weights, known)
+
+    def _rebuilt(self, weights: Mapping[str, Tensor], known: Iterable[type]) -> Predictor:
+        facts = self.facts
         n_outputs = 1 if self.outcome else len(self.vocabulary.codes)
         own = find_class(facts["class"], Backbone, known) if facts.get("class") else None
         if own and class_facts(own)["code"] != facts["class"]["code"]:
             raise edited(own.__name__)
-        self.predictor = Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
+        return Predictor.rebuild(facts["settings"], self.vocabulary, n_outputs, weights, own)
 
     def answer(self, rows: pd.DataFrame, top: int = TOP) -> pd.DataFrame:
         """A prediction for each row of `visits`, `abnormal_labs` and, under the paper's protocol, `next_admitted`."""
@@ -67,7 +71,9 @@ class TrainedMPLite:
         unknown_V = codes.keep(codes.values >= len(self.vocabulary.codes)).lengths
         unknown = {"unknown_codes": np.add.reduceat(unknown_V[visits.values], visits.offsets[:-1])}
         if self.outcome:
-            return pd.DataFrame({"probability": self.predictor.predict(histories)[:, 1], **unknown})
+            risk, threshold = self.predictor.predict(histories)[:, 1], self.facts.get("threshold")
+            alarm = {} if threshold is None else {"prediction": (risk.astype(float) >= threshold).astype(np.int64)}
+            return pd.DataFrame({"probability": risk, **alarm, **unknown})
         numbers, probabilities = self.predictor.ranked_codes(histories, top)
         ranked = [[names[number] for number in row] for row in numbers]
         return pd.DataFrame(

@@ -51,3 +51,8 @@ def predictions_of(folder: Folder, run_ids: Iterable[str], split: str = "test") 
 
 def _path(folder: Folder, fold: int) -> Path:
     return folder.private / f"test_answers{f'_of_fold_{fold}' * bool(fold)}.npz"
+
+
+def valid_predictions(folder: Folder, run_id: str) -> np.ndarray | None:
+    """A trial keeps none."""
+    return predictions_of(folder, [run_id], "valid")[0] if folder.predictions(run_id).exists() else None
