@@ -61,7 +61,10 @@ def run_study(
             tested = folds.cross_validate(session, study, options)
         session.release_workers()
 
-        summary = folds.summarise_folds(session, choice, tested) if tested else summarise(session, choice, results)
+        if tested:
+            summary = folds.summarise_folds(session, choice, results, tested)
+        else:
+            summary = summarise(session, choice, results)
         session.folder.write_summary(summary)
         runs = session.record.runs
         evidence = Evidence(study=study, objective=search.objective, runs=runs, summary=summary, seconds=seconds)

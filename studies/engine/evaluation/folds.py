@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from studies.engine.evaluation.arms import Arm, ArmResult, caveats, final_seeds, train
-from studies.engine.evaluation.budget import Budget, Work
+from studies.engine.evaluation.budget import Budget
 from studies.engine.evaluation.choice import Choice, choose
 from studies.engine.evaluation.intervals import Estimate
-from studies.engine.evaluation.summary import WINNER, score_on_test, summarise
+from studies.engine.evaluation.rivals import study_of, tuned
+from studies.engine.evaluation.summary import arms_of, score_on_test, summarise
 from studies.engine.jobs import Job
 from studies.engine.options import SearchOptions
 from studies.engine.session.session import Session
@@ -49,6 +50,19 @@ class PooledResult(ArmResult[Arm]):
     def test(self) -> dict[str, Estimate]:
         """Empty if any fold is without a model, as the other folds' patients are not those of the other arms."""
         return pool([fold.test for fold in self.folds]) if all(fold.test for fold in self.folds) else {}
+
+    @cached_property
+    def learned(self) -> bool:
+        """One fold's validation patients are few, so a miss there shows little."""
+        return any(fold.learned for fold in self.folds)
+
+    @property
+    def failure(self) -> str:
+        return next((fold.failure for fold in self.folds if fold.failure), "")
+
+    def strength(self, metric: str) -> float:
+        scores = [score for fold in self.folds if np.isfinite(score := fold.strength(metric))]
+        return float(np.mean(scores)) if scores else np.nan
 
 
 def pool(folds: Sequence[Mapping[str, Estimate]]) -> dict[str, Estimate]:
@@ -104,13 +118,11 @@ def pooled_results(folds: Sequence[Fold]) -> list[ArmResult[Arm]]:
 
 
 def train_on_everyone(session: Session, choice: Choice) -> list[ArmResult[Arm]]:
-    """The model to save. Nobody is left to test it on."""
-    search = choice.search
-    arm = Arm(
-        name=WINNER, study=search.study, objective=search.objective, settings=choice.winner.settings, keeps_model=True
-    )
-    jobs = list(map(_untested, arm.jobs(final_seeds(session.options.seed, 1))))
-    return train(session, "Saved model", [(arm, jobs)])
+    """The models to save, the winner first. Nobody is left to test them on."""
+    search, seeds = choice.search, final_seeds(session.options.seed, 1)
+    arms = arms_of(search.study, choice.winner.settings, search.objective)
+    saved = [tuned(session, search, arm) for arm in arms if arm.keeps_model]
+    return train(session, "Saved models", [(arm, list(map(_untested, arm.jobs(seeds)))) for arm in saved])
 
 
 def _untested(job: Job) -> Job:
@@ -122,8 +134,10 @@ def _nothing(model: Any, split: Any) -> dict[str, np.ndarray]:
     return {}
 
 
-def summarise_folds(session: Session, choice: Choice, folds: Sequence[Fold]) -> dict[str, Any]:
-    """`choice` is that of the search on everyone."""
+def summarise_folds(
+    session: Session, choice: Choice, saved: Sequence[ArmResult[Arm]], folds: Sequence[Fold]
+) -> dict[str, Any]:
+    """`choice` and `saved` are from the search on everyone."""
     summary = summarise(session, choice, pooled_results(folds))
     notes = [
         f"Test scores are means over {len(folds)} folds, each with its own search, so they measure the search and not "
@@ -139,12 +153,14 @@ def summarise_folds(session: Session, choice: Choice, folds: Sequence[Fold]) -> 
     return summary | {
         "notes": list(dict.fromkeys([*summary["notes"], *notes])),
         "times_test_was_scored": max(looks.values()),
+        "tuned_baselines": _tuned_settings(saved),
         "folds": [
             {
                 "test_patients": len(np.unique(fold.choice.search.study.data.test.patients)),
                 **{key: value for key, value in fold.choice.as_json().items() if key in ("trials", "best")},
                 "test": fold.results[0].scores,
                 "baselines": {rival.arm.name: rival.scores for rival in fold.results[1:]},
+                "tuned_baselines": _tuned_settings(fold.results),
                 "final_runs": {result.arm.name: [run.id for run in result.runs] for result in fold.results},
             }
             for fold in folds
@@ -152,11 +168,17 @@ def summarise_folds(session: Session, choice: Choice, folds: Sequence[Fold]) -> 
     }
 
 
+def _tuned_settings(results: Sequence[ArmResult[Arm]]) -> dict[str, dict[str, Any]]:
+    return {one.arm.name: dict(one.arm.settings) for one in results if study_of(one.arm) and one.runs}
+
+
 def budgets_of(study: Study, options: SearchOptions) -> list[Budget]:
     """The main search's, then each fold's."""
     budget = Budget.of(study, options)
     if study.folds:
-        budget = replace(budget, finals=[Work("saved model", 1, study.epochs)])
+        saved = {arm.label for arm in arms_of(study, study.space.settings({}), "loss") if arm.keeps_model}
+        once = Budget.of(replace(study, final_seeds=1), options)
+        budget = replace(once, finals=[work for work in once.finals if work.name in saved])
     return [budget, *(Budget.of(part, replace(options, confirm=False)) for part in study.folds)]
 
 
