@@ -136,7 +136,7 @@ def test_scores_are_the_mean_of_each_folds_own(done):
     assert summary["baselines"]["majority"]["auroc"]["mean"] == 0.5  # the folds' different rates would not pool to it
     assert summary["gains"]["majority"]["auroc"]["low"] > 0
     assert summary["times_test_was_scored"] == 1
-    assert "fold 2" in folder.report.read_text()
+    assert all(words in folder.report.read_text() for words in ("fold 2", "over 2 held-out folds", "Decision curve"))
 
 
 def test_resuming_trains_nothing_twice_and_other_folds_are_refused(done, capsys):

@@ -10,7 +10,7 @@ from studies.engine.report.content import Page, Section
 from studies.engine.report.evidence import Evidence
 from studies.engine.report.sections import findings, scores, space_checks, training_checks
 from studies.engine.report.sections.binary import risk_sections
-from studies.engine.report.sections.folds import folds
+from studies.engine.report.sections.folds import folds, out_of_fold
 from studies.engine.report.sections.methods import methods
 from studies.engine.report.sections.population import table_one, what_is_predicted
 from studies.engine.report.sections.saved_model import saved_model
@@ -105,8 +105,10 @@ def _so_far(evidence: Evidence) -> list[str]:
 
 def _from_predictions(evidence: Evidence, folder: Folder) -> list[Section]:
     summary, data = evidence.summary, evidence.study.data
-    if not summary.get("test") or "folds" in summary:
+    if not summary.get("test"):
         return []
+    if evidence.study.folds:
+        return out_of_fold(evidence, folder)
     runs = {name: [evidence.by_id[run] for run in ids] for name, ids in summary["final_runs"].items()}
     predictions = predictions_of(folder, [run.id for run in runs[WINNER] if run.state == "complete"])
     metric, sections = headline_metric(summary), []

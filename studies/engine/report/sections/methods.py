@@ -73,7 +73,8 @@ def _split(evidence: Evidence) -> str:
     if folds := summary.get("folds"):
         return (
             f"We used nested cross-validation by patient with {len(folds)} folds: each fold had a search of its own, "
-            "on training and validation patients from the other folds, and test scores were averaged over folds. "
+            "on training and validation patients from the other folds, and test scores were averaged over folds, "
+            "with the variance over patients doubled to allow for the training patients that folds share. "
             "The saved model comes from one more search on all patients, and has no test score of its own."
         )
     splits = {"training": data.train, "validation": data.valid, "test": data.test}

@@ -7,6 +7,7 @@ import numpy as np
 
 from ehr_models.metrics import ClassTargets, Targets, sign
 from ehr_models.protocol import Split
+from studies.engine.evaluation.folds import pool
 from studies.engine.evaluation.intervals import estimates
 from studies.engine.report.charts import interval_panel
 from studies.engine.report.cohort.cells import SMALLEST_GROUP
@@ -33,22 +34,32 @@ def showable(groups: np.ndarray, patients: np.ndarray) -> dict[str, int]:
 def subgroups(
     test: Split, predictions: Sequence[np.ndarray], metric: str, whose: str = "The winner on test"
 ) -> Section:
-    title, name, targets = "Subgroups", metric_name(metric), test.targets
-    if not test.groups or type(targets).take is Targets.take:
+    return subgroups_over([(test, predictions)], metric, whose)
+
+
+def subgroups_over(folds: Sequence[tuple[Split, Sequence[np.ndarray]]], metric: str, whose: str) -> Section:
+    """Each fold has its test split and its seeds' predictions, and a group's score is its mean over them."""
+    title, name, tests = "Subgroups", metric_name(metric), [test for test, _ in folds]
+    if not tests[0].groups or type(tests[0].targets).take is Targets.take:
         return Section(title, "The data gives neither sex nor age.")
     scores, sizes, gaps, whole = {}, {}, [], True
-    for kind, groups in test.groups.items():
-        shown = showable(groups, test.patients)
+    for kind in tests[0].groups:
+        groups = np.concatenate([test.groups[kind] for test in tests])
+        shown = showable(groups, np.concatenate([test.patients for test in tests]))
         all_shown = bool(np.isin(groups, list(shown)).all())
         whole &= all_shown
         labels = {group: f"{kind}: {group}" for group in shown}
         for group, label in labels.items():
-            rows = np.flatnonzero(groups == group)
+            parts = [
+                (test.targets.take(rows), test.patients[rows], [one[rows] for one in predictions])
+                for test, predictions in folds
+                if len(rows := np.flatnonzero(test.groups[kind] == group))
+            ]
             # Table 1 may hide other groups than these, and the counts of both would give away the small one.
             sizes[label] = shown[group] if all_shown else None
-            if _has_enough_events(answers := targets.take(rows), test.patients[rows]):
-                measured = estimates(answers, test.patients[rows], [one[rows] for one in predictions])
-                scores[label] = measured[metric].summary()
+            if np.min(sum(_patients_by_class(answers, patients) for answers, patients, _ in parts)) >= SMALLEST_GROUP:
+                measured = [estimates(*part) for part in parts]
+                scores[label] = (pool(measured) if len(folds) > 1 else measured[0])[metric].summary()
         defined = [label for label in labels.values() if label in scores and not math.isnan(scores[label]["mean"])]
         gaps += [(scores[a]["mean"] - scores[b]["mean"], a, b) for a in defined for b in defined if a != b]
     rule = (
@@ -81,8 +92,7 @@ def subgroups(
     )
 
 
-def _has_enough_events(targets: Targets, patients: np.ndarray) -> bool:
+def _patients_by_class(targets: Targets, patients: np.ndarray) -> np.ndarray:
     if not isinstance(targets, ClassTargets):
-        return True
-    classes = range(len(targets.classes))
-    return all(len(np.unique(patients[targets.labels == one])) >= SMALLEST_GROUP for one in classes)
+        return np.array([len(np.unique(patients))])
+    return np.array([len(np.unique(patients[targets.labels == one])) for one in range(len(targets.classes))])
