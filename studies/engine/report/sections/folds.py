@@ -89,6 +89,9 @@ def out_of_fold(evidence: Evidence, folder: Folder) -> list[Section]:
 
 def _joined(folds: Sequence[Risks]) -> Risks:
     risk_N = np.concatenate([fold.risk_N for fold in folds])
+    # A fold with more events leaves fewer to train on, so the folds' constants would show a slope below zero.
+    if not any(np.ptp(fold.risk_N) for fold in folds):
+        risk_N = np.full(len(risk_N), risk_N.mean())
     if all(fold.threshold is None for fold in folds):
         return Risks(risk_N, None)
     thresholds = [np.full(len(fold.risk_N), 0.5 if fold.threshold is None else fold.threshold) for fold in folds]
