@@ -28,6 +28,18 @@ def sign(metric: str) -> int:
     return -1 if metric in ERRORS else 1
 
 
+def at_true_rate(predictions: np.ndarray, negatives_kept: float | None) -> np.ndarray:
+    """Undo undersampling. Keeping that share of the negative samples divided every odds by it.
+
+    >>> at_true_rate(np.array([[0.5, 0.5]]), 0.25).tolist()
+    [[0.8, 0.2]]
+    """
+    if negatives_kept is None:
+        return predictions
+    weighted = predictions * [1, negatives_kept]
+    return weighted / weighted.sum(1, keepdims=True)
+
+
 class Targets(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
@@ -39,6 +51,10 @@ class Targets(ABC):
 
     def take(self, rows: np.ndarray) -> "Targets":
         raise NotImplementedError
+
+    def constant(self, others: "Targets") -> np.ndarray | None:
+        """The predictions for `others` of a model that knows only these answers, and says the same of everyone."""
+        return None
 
     def limits(self, metric: str) -> tuple[float, float]:
         return 0, 1
@@ -72,12 +88,13 @@ class ClassTargets(Targets):
 
     labels: np.ndarray
     classes: tuple[str, ...]
+    negatives_kept: float | None = None  # their share, where models are to correct for undersampling
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "ClassTargets":
-        return ClassTargets(self.labels[rows], self.classes)
+        return ClassTargets(self.labels[rows], self.classes, self.negatives_kept)
 
     @property
     def values(self) -> np.ndarray:
@@ -88,6 +105,9 @@ class ClassTargets(Targets):
         """Of each class. They are smoothed, so that a class with no sample stays possible."""
         counts_C = np.bincount(self.labels, minlength=len(self.classes)) + 0.5
         return counts_C / counts_C.sum()
+
+    def constant(self, others: Targets) -> np.ndarray:
+        return np.tile(self.shares, (len(others), 1))
 
     def loss(self, predictions: np.ndarray) -> float:
         """The log loss."""
@@ -147,6 +167,10 @@ class CodeTargets(Targets):
     def take(self, rows: np.ndarray) -> "CodeTargets":
         return CodeTargets(self.codes.take(rows))
 
+    def constant(self, others: Targets) -> np.ndarray:
+        assert isinstance(others, CodeTargets)
+        return np.tile(np.argsort(-np.bincount(self.codes.values), kind="stable")[: others.depth], (len(others), 1))
+
     @property
     def metrics(self) -> tuple[str, ...]:
         return "weighted_f1", *(f"recall_at_{k}{form}" for form in ("", "_capped") for k in RECALL_DEPTHS)
@@ -200,6 +224,9 @@ class NumberTargets(Targets):
 
     def take(self, rows: np.ndarray) -> "NumberTargets":
         return NumberTargets(self.values[rows])
+
+    def constant(self, others: Targets) -> np.ndarray:
+        return np.full(len(others), self.values.mean())
 
     def loss(self, predictions: np.ndarray) -> float:
         return float(np.mean((predictions - self.values) ** 2))

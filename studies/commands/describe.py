@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ehr_models.errors import InputError
 from studies.commands.outputs import refuse_to_replace
 from studies.engine.command import command
-from studies.engine.options import DataOptions
+from studies.engine.options import DataOptions, SplitFlags
 from studies.ipdm.data import RecordFlags, RecordOptions, load_records
 from studies.mplite.data import CohortOptions, load_cohort
 
@@ -20,11 +20,10 @@ if TYPE_CHECKING:
 
 NEXT_VISIT_TASKS = ("diagnosis", "heart_failure")
 SPLITS = ["train", "valid", "test", "all"]
-HIDING = "Hidden: cells of 1 to 10 patients, and those from which a subtraction would give them."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(RecordFlags, DataOptions):
+class Options(RecordFlags, SplitFlags, DataOptions):
     """Show the cohort table that a search with these flags would train on, and save it as CSV. Nothing is trained."""
 
     task: Literal["diagnosis", "heart_failure", "ad_diagnosis", "ad_progression", "icu_death", "table"] | None = None  # type: ignore[assignment]
@@ -43,8 +42,9 @@ def describe(options: Options) -> None:
     from rich.table import Table as Grid
 
     from ehr_models.storage import replacing
-    from studies.commands.cohort_table import published
-    from studies.commands.cohort_table.rows import cohort_rows
+    from studies.cohort_table import published
+    from studies.cohort_table.rows import cohort_rows
+    from studies.engine.report.cohort.cells import HIDING
     from studies.engine.report.content import Table
     from studies.engine.report.tables import as_csv
     from studies.engine.report.words import one_line

@@ -24,14 +24,16 @@ from ehr_models.metrics import NumberTargets
 from ehr_models.protocol import Dataset, Progress, Settings
 from ehr_models.regressor import Regressor
 from ehr_models.storage import digest
+from studies.cohort_table.profiles import AS_NUMBERS, records_profile
 from studies.engine.options import SearchOptions
 from studies.engine.space import KINDS, Range, Space
-from studies.engine.study import Baseline, Study
+from studies.engine.study import Baseline, Export, Study
 from studies.own.export import export_own
 
 NETWORK_DEFAULTS = {"lr": 1e-3, "batch_size": 64, "weight_decay": 0.0}
 NETWORK_SPACE = {"lr": Range(1e-4, 1e-1, log=True)}
-TABLE_FLAGS = ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "split_seed", "split_file")
+READING_FLAGS = ("label", "subject", "positive", "leave_out", "keep", "missing", "decimal", "date")
+TABLE_FLAGS = (*READING_FLAGS, "split_seed", "split_file")
 CLASS_BASELINES = {
     "majority": DummyClassifier(),
     "logistic_regression": make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)),
@@ -52,6 +54,7 @@ class Options(SearchOptions):
     keep: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     decimal: Literal[".", ","] | None = None
+    date: str | None = None
 
 
 def class_of(model: Any) -> type:
@@ -82,6 +85,10 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
         space.defaults = {name: one for name, one in space.defaults.items() if name not in others or name in defaults}
         # Some, such as nearest neighbours and support vector machines, keep training rows.
         facts |= {"estimator": digest(others), "private_weights": True}
+
+    def export(saved: Any) -> Export:
+        return partial(export_own, saved, data, table=table.train if table else None, options=options)
+
     return Study(
         model=own.__name__,
         build=model if is_network else partial(Estimator, model),
@@ -89,12 +96,13 @@ def study(options: Options, progress: Progress, *, model: Any, defaults: Setting
         space=space,
         epochs=20 if is_network else 1,
         baselines={
-            name: Baseline(partial(Estimator, rival), epochs=1, seeded=False)
+            name: Baseline(partial(Estimator, rival), epochs=1, seeded=False, export=export(rival))
             for name, rival in (NUMBER_BASELINES if regression else CLASS_BASELINES).items()
         },
         facts=facts | {"default_values": digest(space.defaults)},
-        export=partial(export_own, model, data, table=table.train if table else None, options=options),
+        export=export(model),
         row_digests=digests_by_split(table) if table else {},
+        profile=records_profile(table, "table", options, AS_NUMBERS) if table else None,
     )
 
 
@@ -110,7 +118,8 @@ def _data(options: Options, regression: bool) -> tuple[Dataset[ArraySplit], Data
         return data, None
     if not (data and options.label):
         raise InputError("Give data, a table or the result of split_arrays, and for a table its label column.")
-    table = load_table(data, regression=regression, **{name: getattr(options, name) for name in TABLE_FLAGS})
+    flags = {name: getattr(options, name) for name in TABLE_FLAGS}
+    table = load_table(data, regression=regression, design=options.design, **flags)
     columns = fit_columns(table.train)
     splits = {
         name: ArraySplit(
