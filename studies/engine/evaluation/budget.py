@@ -9,6 +9,7 @@ from ehr_models.metrics import ClassTargets
 from ehr_models.protocol import Settings, Split
 from studies.engine.evaluation.arms import Arm
 from studies.engine.evaluation.finalists import FINALIST_SEEDS
+from studies.engine.evaluation.findings import most_runs
 from studies.engine.evaluation.rivals import study_of
 from studies.engine.evaluation.summary import arms_of
 from studies.engine.options import SearchOptions
@@ -33,6 +34,7 @@ class Budget:
     stages: Work
     trials: Work
     finalists: Work
+    confirmation: Work
     finals: list[Work]
     rivals: list[Work]  # the baselines' searches, and the runs that rank them
     saved: int  # models like the winner
@@ -49,7 +51,7 @@ class Budget:
         def epochs(arm: Arm) -> int:
             return arm.baseline.epochs or study.epochs
 
-        rivals = []
+        rivals, confirms = [], bool(seeds and options.confirm)
         for arm in arms[1:]:
             if own := study_of(arm):
                 equal = budget_of(own, replace(options, trials=trials))
@@ -60,6 +62,7 @@ class Budget:
             stages=_stages(study, trials, arms),
             trials=Work("trials", trials, study.epochs),
             finalists=Work("finalists", reruns(trials), study.epochs),
+            confirmation=Work("confirmation", most_runs(len(study.space.dimensions)) * confirms, study.epochs),
             finals=[Work(arm.label, seeds if arm.seeded else 1, epochs(arm)) for arm in arms],
             rivals=rivals,
             saved=sum(arm.keeps_model and not arm.baseline.build for arm in arms),
@@ -67,7 +70,8 @@ class Budget:
 
     @property
     def parts(self) -> list[Work]:
-        return [work for work in (self.stages, self.trials, self.finalists, *self.rivals, *self.finals) if work.runs]
+        every = self.stages, self.trials, self.finalists, self.confirmation, *self.rivals, *self.finals
+        return [work for work in every if work.runs]
 
     @property
     def epochs(self) -> int:
@@ -83,6 +87,7 @@ class Budget:
         replaced = max(model, study.weight_bytes)  # is on the disk beside its successor for a moment
         finals = sum(work.runs for work in self.finals)
         predictions = finals * prediction_bytes(study.data.valid, study.data.test)
+        predictions += self.confirmation.runs * prediction_bytes(study.data.valid)
         # With --timeout, --trials may be only a number that is never reached.
         unreached = max(0, self.trials.runs - TIMED_TRIALS) * (options.timeout is not None)
         logs = log_bytes(sum(work.runs for work in self.parts) - unreached, self.epochs - unreached * study.epochs)

@@ -10,7 +10,7 @@ from ehr_models.errors import InputError
 from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.mplite import predictor
 from ehr_models.mplite.backbones import BACKBONES
-from ehr_models.mplite.baselines import History
+from ehr_models.mplite.baselines import History, outcome_history
 from ehr_models.mplite.history_head import ranking_score
 from ehr_models.mplite.model import MPLite
 from ehr_models.mplite.network import LAB_INPUTS
@@ -98,7 +98,7 @@ def test_before_training_it_knows_what_the_history_baseline_knows():
 
 def test_an_outcome_starts_from_its_own_codes():
     split = cohorts.histories(0, 300, "heart_failure")
-    labels = History(cohorts.setup(split))._outcome_history(split) > 0
+    labels = outcome_history(split) > 0
     split = replace(split, targets=ClassTargets(labels.astype(np.int64), ("no", "yes")))
     assert trained(split, ()).score(split)["auroc"] == 1
     assert trained(replace(split, outcome=("no such code",)), ()).score(split)["auroc"] == 0.5

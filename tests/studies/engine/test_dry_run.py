@@ -38,7 +38,7 @@ def test_it_shows_the_whole_budget_and_starts_nothing(tmp_path, capsys):
     shown = capsys.readouterr().out
     for part in (
         *("lr: 0.0001 to 0.3, on a log", "width: 4, 8", "1 worker,", "8.0 GB of check"),
-        f"at most {2 * 3 + 40 * 9 + 9 * 9 + 2 * 2 * 9 + 1} epochs",
+        f"at most {2 * 3 + 40 * 9 + 9 * 9 + 9 + 2 * 2 * 9 + 1} epochs",
         *("pretraining: 2 runs of up to 3", "trials: 40 runs of up to 9", "finalists: 9 runs of up to 9"),
         *("winner, on test: 2 runs", "default setting, on test: 2 runs", "coin, on test: 1 run of up to 1 epoch"),
     ):

@@ -10,6 +10,7 @@ from studies.engine.jobs import KINDS
 from studies.engine.run import run_study
 from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record, leaders
+from studies.engine.study import Baseline
 from tests.studies import toy
 from tests.studies.inline import inline
 
@@ -138,7 +139,9 @@ def test_only_final_seeds_are_handed_the_test_split(search, monkeypatch):
         add(pack, assignment)
 
     monkeypatch.setattr(TrainerGroup, "add", watch)
-    search(final_seeds=2, prune=False, trials=3, confirm=True)
+    narrow = {"narrow": Baseline(changes={"width": 1}, tuned=True)}
+    flags = {"final_seeds": 2, "prune": False, "trials": 3, "confirm": True}
+    search(describe=lambda *arguments: replace(toy.study(*arguments), baselines=narrow), **flags)
     assert handed == {(kind, kind == "final") for kind in ("pretraining", *KINDS)}
 
 
