@@ -84,7 +84,9 @@ def test_a_regression_minimises_its_error_in_the_labels_unit(tmp_path, model, sp
     assert 8 < result.test["rmse"]["low"] < result.test["rmse"]["high"] < 20 and result.test["r2"]["mean"] > 0.97
     gain, mean = result.summary["gains"]["mean"]["rmse"], result.summary["baselines"]["mean"]["rmse"]["mean"]
     assert 60 < gain["low"] < gain["mean"] == pytest.approx(mean - result.test["rmse"]["mean"])
-    assert f'Clear gain: {gain["mean"]:+.3g} (a fall in RMSE) over the baseline "mean"' in capsys.readouterr().out
+    claim = result.summary["claims"]["ridge_regression"]
+    assert f"{claim['mean']:+.3g} (a {'fall' if claim['mean'] > 0 else 'rise'} in RMSE)" in capsys.readouterr().out
+    assert result.summary["learned"]["winner"] and not result.summary["learned"]["mean"]
     assert f"scores RMSE {result.test['rmse']['mean']:.3f} on test" in repr(result)
     assert np.abs(result.predict(table).prediction - AMOUNTS).mean() < 10
     indexed = result.predict(table.set_index(["who", "x0"]).assign(who=PATIENTS))
