@@ -64,7 +64,7 @@ def test_the_report_opens_with_the_verdict_and_needs_no_network(out):
     assert "SYNTHETIC" in verdict
     assert "SYNTHETIC" in folder.verdict.read_text()
     assert page.count("<h2>") == 17
-    assert page.count("<svg") == len(list(folder.exports.glob("*.pdf"))) == 10
+    assert page.count("<svg") == len(list(folder.exports.glob("*.pdf"))) == 9
     assert not re.search(r'(src|href)="[^#]|<script|@import', page)
 
 
