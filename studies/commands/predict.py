@@ -92,7 +92,7 @@ def predict(options: Options) -> Metrics:
         if scored.labelled:
             seen = find_seen(scored.labelled, load_split(study) if study else None)
             metrics, lines = _measured(scored.labelled, seen, facts)
-        display.say("\n".join([*scored.notes, *scored.warnings, *lines]))
+        display.say("\n".join([*scored.notes, *scored.caveats, *scored.warnings, *lines]))
         if options.report:
             _write_report(scored, seen, facts, metrics, options.report)
             display.say(f"Report: {options.report}")
@@ -238,8 +238,7 @@ def _write_report(scored: Scored, seen: Seen | None, facts: Mapping[str, Any], m
         remedy = "Give other patients" if seen else "For a table, name their column with --label"
         raise InputError(f"The predictions are written, but there is no report: {why}. {remedy}.")
     new = scored.labelled if seen.samples is None else scored.labelled.take(~seen.samples)
-    # The terminal's notes may count a few patients, which a report must not.
-    page = validation_page(new, facts, metrics, [_how_new(seen), *scored.warnings], scored.synthetic)
+    page = validation_page(new, facts, metrics, [_how_new(seen), *scored.caveats, *scored.warnings], scored.synthetic)
     with replacing(path) as file:
         file.write(signed(render(page)[0].encode()))
 

@@ -54,12 +54,17 @@ def score_visits(model: TrainedMPLite, request: Request) -> Scored:
         # The paper's cut-off would hide the labs of a patient's only visit.
         whole = read("forecast")[0] if protocol == "paper" else timelines
         parts.append(predicted(whole.with_next_visit(), ahead, "forecast")[1].assign(observed=pd.NA))
+    unscored = np.count_nonzero(visits.lengths == 0)
     return Scored(
         rows=pd.concat(parts).astype({"observed": "Int64"}).sort_values("patient", kind="stable"),
         samples=int(np.count_nonzero(visits.lengths)),
         labelled=labelled,
         synthetic=source.synthetic,
-        notes=[*source.notes, *_notes(model, timelines, ahead)],
+        notes=[
+            *source.notes,
+            *[f"{unscored:,} patients have no admission that counts, and are left out."] * bool(unscored),
+        ],
+        caveats=_caveats(model, timelines, ahead),
     )
 
 
@@ -89,10 +94,8 @@ def _rows(model: TrainedMPLite, histories: Histories, names: list[str], top: int
     return rows.assign(observed=observed)
 
 
-def _notes(model: TrainedMPLite, timelines: Timelines, ahead: np.ndarray) -> list[str]:
+def _caveats(model: TrainedMPLite, timelines: Timelines, ahead: np.ndarray) -> list[str]:
     notes = [f"About the model: {doubt}" for doubt in [doubt_about_labels(model.facts)] if doubt]
-    if unscored := np.count_nonzero(timelines.visits.lengths == 0):
-        notes.append(f"{unscored:,} patients have no admission that counts, and are left out.")
     diagnoses = timelines.codes.take(timelines.visits.values)
     for what, rows, names, known in (
         ("diagnoses", diagnoses, timelines.code_names, model.vocabulary.codes),

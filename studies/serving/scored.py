@@ -55,4 +55,5 @@ class Scored:
     labelled: Labelled | None
     synthetic: bool
     notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # notes that count no patients, and so may go in a report
     warnings: list[str] = field(default_factory=list)  # reasons to distrust the predictions

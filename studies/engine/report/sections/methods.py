@@ -110,12 +110,12 @@ def _search(evidence: Evidence, identity: Mapping[str, Any]) -> str:
     sampler = SAMPLERS.get(identity["sampler"], f"Optuna's {identity['sampler']}")
     if study.rounds and identity["sampler"] == "tpe":
         sampler = f"a fixed plan of rounds around the leading trial, which {sampler} continues if trials remain"
-    over = f" over {listed(study.space.dimensions)}" if study.space.dimensions else ""
+    over = f" over {listed(study.space.dimensions)} with {sampler}" if study.space.dimensions else ""
     epochs = f" of up to {study.epochs} epochs" * (study.epochs > 1)
     pruned = f", of which {summary['trials']['pruned']:,} were stopped early" * bool(summary["trials"]["pruned"])
     text = (
         f"{'The last search' if summary.get('folds') else 'The search'} ran "
-        f"{counted(sum(summary['trials'].values()), 'trial')}{epochs}{over} with {sampler}{pruned}. "
+        f"{counted(sum(summary['trials'].values()), 'trial')}{epochs}{over}{pruned}. "
         + f"Each model was kept at the epoch with its best validation {objective}. "
         * (study.epochs > 1)
     )
@@ -140,7 +140,8 @@ def _test(summary: Mapping[str, Any]) -> str:
     labels, looks = summary["labels"], summary["times_test_was_scored"]
     rivals = [labels[name] for name, scores in summary["baselines"].items() if scores]
     seeds = len(summary["final_runs"][WINNER]) // max(1, len(summary.get("folds") or ()))
-    text = f"The winning setting was trained with {counted(seeds, 'further seed')} and scored on test"
+    whose = "Each fold's" if summary.get("folds") else "The"
+    text = f"{whose} winning setting was trained with {counted(seeds, 'further seed')} and scored on test"
     text += f", beside these comparators: {listed(rivals)}. " if rivals else ". "
     if tuned := [labels[name] for name in summary["tuned_baselines"]]:
         text += f"An equal search tuned {listed(tuned)}. "
@@ -148,6 +149,8 @@ def _test(summary: Mapping[str, Any]) -> str:
         f"The 95% intervals come from {RESAMPLES} bootstrap resamples of the test patients"
         f"{' and the variance between seeds' * (seeds > 1)}, and differences are paired on the same patients. "
     )
+    if summary.get("folds"):
+        text += "The intervals of the mean scores are widened, because the folds share training patients. "
     if len(summary["claims"]) > 1:
         strongest = labels[summary["strongest_rival"]]
         text += (
@@ -164,7 +167,8 @@ def _risks(evidence: Evidence, sections: Sequence[Section]) -> str:
     if not has_two_classes(valid) or not any(section.title == "Decision curve" for section in sections):
         return ""
     rule = "the threshold that maximised sensitivity plus specificity on validation" if valid.can_rank_models else "0.5"
+    pooled = ", pooled over folds," * bool(evidence.summary.get("folds"))
     return (
-        "For the first seed of each model we report the Brier score, the calibration intercept and slope, a decision "
+        f"For the first seed of each model{pooled} we report the Brier score, the calibration intercept and slope, a decision "
         f"curve, and sensitivity, specificity, PPV and NPV at {rule}."
     )
