@@ -78,7 +78,7 @@ def test_the_report_describes_the_patients_and_the_methods(done):
     assert table["outcome", "1"].startswith(f"{stays(1500, 0).died.sum()} (")
     assert "logistic regression" in [row["model"] for row in exported(done, "calibration")]
     methods = (done.folder.exports / "methods.txt").read_text()
-    for fact in ("'died'", "(sex, pulse, lactate)", "left out ward", "975 for training", "1 trial ", "1 further seed "):
+    for fact in ("'died'", "(sex, pulse, lactate)", "left out ward", "975 for training", "1 trial.", "1 further seed "):
         assert fact in methods
     assert not [word for word in ("undersampled", "epoch", "between seeds", "leading") if word in methods]
     items = {row["item"]: row["filled in by"] for row in exported(done, "tripod_ai")}

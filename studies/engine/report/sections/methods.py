@@ -169,6 +169,6 @@ def _risks(evidence: Evidence, sections: Sequence[Section]) -> str:
     rule = "the threshold that maximised sensitivity plus specificity on validation" if valid.can_rank_models else "0.5"
     pooled = ", pooled over folds," * bool(evidence.summary.get("folds"))
     return (
-        f"For the first seed of each model{pooled} we report the Brier score, the calibration intercept and slope, a decision "
-        f"curve, and sensitivity, specificity, PPV and NPV at {rule}."
+        f"For the first seed of each model{pooled} we report the Brier score, the calibration intercept and slope, "
+        f"a decision curve, and sensitivity, specificity, PPV and NPV at {rule}."
     )
