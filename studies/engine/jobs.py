@@ -40,6 +40,7 @@ class Job:
     needs: "Job | None" = None  # a shared stage, whose weights this job is built with
     # How good the job must be for its weights to be sent back; None for never.
     keep_weights_above: SortKey | None = None
+    predicts: bool = False  # whether its predictions for validation are kept, as they are with `test` or `probe`
     # Further arrays to keep with the predictions, from the trained model and the test split, or else validation.
     probe: Callable[[Any, Any], Mapping[str, np.ndarray]] | None = None
 

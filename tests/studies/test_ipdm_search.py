@@ -76,12 +76,13 @@ def test_a_grid_of_rates_starts_with_the_likeliest(tmp_path, electra):
 
 
 @pytest.mark.slow
-def test_the_ready_spaces_are_grids_of_one_setting(tmp_path, electra):
+def test_the_ready_spaces_try_one_setting_at_rates_that_can_learn(tmp_path, electra):
     sizes = {}
     for path in SPACES.glob("ipdm_*.toml"):
         space = ipdm_search.study(ipdm_search.Options(out=tmp_path, plm=electra, space=path), silent).space
-        (key,) = space.dimensions
-        sizes[key] = len(space.grid())
+        key = next(iter(space.dimensions))
+        assert set(space.dimensions) == {key, "lr"} and 5e-4 in space.dimensions["lr"]
+        sizes[key] = len(space.dimensions[key])
     assert sizes == {"lr": 14, "template": 3 * 18, "hard_cap": 6, "soft_weight": 5, "wording": 3}
     assert tomllib.loads((SPACES / "ipdm_rates.toml").read_text())["lr"] == list(PAPER_RATES)
 

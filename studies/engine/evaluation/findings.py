@@ -203,13 +203,9 @@ def _job(search: Search, winner: Run, variant: Variant | None, number: int) -> J
         name=f"{name[:200]}, seed {number + 1}",
         objective=search.objective,
         ends_on_plateau=search.options.prune,
-        probe=_nothing_more if variant else study.parts or _nothing_more,
+        predicts=True,
+        probe=None if variant else study.parts,
     )
-
-
-def _nothing_more(model: Any, split: Any) -> dict[str, np.ndarray]:
-    """A job that has a probe sends its predictions."""
-    return {}
 
 
 def _ends_farthest_first(own: Any, domain: list[Any] | Range) -> list[Any]:

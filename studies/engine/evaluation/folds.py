@@ -126,12 +126,7 @@ def train_on_everyone(session: Session, choice: Choice) -> list[ArmResult[Arm]]:
 
 
 def _untested(job: Job) -> Job:
-    """With a probe, even an empty one, it keeps its predictions for validation."""
-    return replace(job, name=f"everyone, {job.name}", test=None, probe=job.probe or _nothing)
-
-
-def _nothing(model: Any, split: Any) -> dict[str, np.ndarray]:
-    return {}
+    return replace(job, name=f"everyone, {job.name}", test=None, predicts=True)
 
 
 def summarise_folds(

@@ -152,7 +152,7 @@ class Trainer:
             and sort_key(self.best_valid(), job.objective) > job.keep_weights_above
         ):
             self.update.weights = as_safetensors(self.best)
-        if job.test is not None or job.probe:
+        if job.predicts or job.test is not None or job.probe:
             self.model.load(self.best)
             splits = {name: split for name in ("valid", "test") if (split := getattr(job, name)) is not None}
             self.update.predictions = {name: self.model.predict(split) for name, split in splits.items()}

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from studies.engine.evaluation.summary import WINNER
-from studies.engine.report.verdict import comparisons, headline_metric, looks_sentence
+from studies.engine.report.verdict import comparisons, findings_sentence, headline_metric, looks_sentence
 from studies.engine.report.words import listed, number, with_interval
 from studies.engine.session.session import Session
 from studies.engine.storage.folder import ORIGIN
@@ -20,6 +20,7 @@ def show_result(summary: Mapping[str, Any], session: Session) -> None:
     label = " (SYNTHETIC data)" * summary["synthetic"]
     say(f"\nBest setting{label}: {describe(best['searched'])}")
     say(f"Validation {objective} {number(best['valid'][objective])}, at epoch {best['epoch']}.")
+    session.display.say_once(findings_sentence(summary))
     if summary["test"]:
         metric = headline_metric(summary)
         table = Table(f"Test{label}", f"{metric} (95% interval)", box=None)

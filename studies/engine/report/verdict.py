@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from studies.engine.evaluation.claims import headline_metric
+from studies.engine.evaluation.findings import MATTERS, NO_EFFECT, UNSETTLED
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.words import bounds, counted, gain_sentence, listed, metric_name, number, settings_text
 
@@ -30,7 +31,7 @@ def verdict(summary: Mapping[str, Any]) -> list[str]:
     interval = "from too few patients for an interval" if math.isnan(score["low"]) else f"95% interval {bounds(score)}"
     where = f"over {len(summary['folds'])} held-out folds" if "folds" in summary else "on test"
     headline = f"Tuned {summary['model']} scores {metric_name(metric)} {number(score['mean'])} {where}, {interval}."
-    return [headline, *comparisons(summary), setting, looks_sentence(summary)]
+    return [headline, *comparisons(summary), f"{setting} {findings_sentence(summary)}".strip(), looks_sentence(summary)]
 
 
 def comparisons(summary: Mapping[str, Any]) -> list[str]:
@@ -58,6 +59,29 @@ def comparisons(summary: Mapping[str, Any]) -> list[str]:
     if summary["departures"]:
         sentences.append(f"The default setting departs from the paper's: {'; '.join(summary['departures'])}.")
     return sentences
+
+
+def findings_sentence(summary: Mapping[str, Any]) -> str:
+    """
+    >>> findings_sentence({"findings": {"lr": {"finding": MATTERS}, "dropout": {"finding": UNSETTLED, "why": ""}}})
+    'Of the searched settings, lr matters, and there is too little evidence on dropout.'
+    """
+    findings = summary.get("findings")
+    if not findings:
+        return ""
+    kinds = {
+        kind: [key for key, one in findings.items() if one["finding"] == kind]
+        for kind in (MATTERS, NO_EFFECT, UNSETTLED)
+    }
+    reasons = {findings[key]["why"] for key in kinds[UNSETTLED]}
+    phrases = {
+        MATTERS: lambda keys: f"{listed(keys)} matter{'s' * (len(keys) == 1)}",
+        NO_EFFECT: lambda keys: f"{listed(keys)} {'has' if len(keys) == 1 else 'have'} no detectable effect",
+        UNSETTLED: lambda keys: f"there is too little evidence on {listed(keys)}",
+    }
+    *others, last = (phrases[kind](keys) for kind, keys in kinds.items() if keys)
+    because = f": {min(reasons)}" if len(reasons) == 1 and all(reasons) else ""
+    return f"Of the searched settings, {'; '.join(others)}{', and ' * bool(others)}{last}{because}."
 
 
 def looks_sentence(summary: Mapping[str, Any]) -> str:

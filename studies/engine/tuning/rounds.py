@@ -25,7 +25,8 @@ def due_points(study: Study, trials: int, run_of: Callable[[Settings], Run | Non
         for change in stage.changes(leader):
             wanted = {**leader, **change}
             point = space.draw(lambda key, domain, wanted=wanted: wanted[key])  # type: ignore[misc]
-            if run_of(space.settings(point)) not in earlier:
+            within = all(value in space.dimensions[key] for key, value in point.items())
+            if within and run_of(space.settings(point)) not in earlier:
                 points.setdefault(repr(point), point)
         room = math.ceil(trials * weight / weights[-1]) - len(earlier)
         runs = [(point, run_of(space.settings(point))) for point in list(points.values())[: max(room, 0)]]

@@ -1,40 +1,15 @@
 """Which settings matter, as the confirmation found."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from ehr_models.metrics import ERRORS
-from studies.engine.evaluation.findings import MATTERS, NO_EFFECT, UNSETTLED
 from studies.engine.report.charts import interval_panel
 from studies.engine.report.content import Cell, Figure, Section, Table
 from studies.engine.report.evidence import Evidence
-from studies.engine.report.words import in_points, listed, metric_name, settings_text, value_text
+from studies.engine.report.verdict import findings_sentence
+from studies.engine.report.words import in_points, metric_name, settings_text, value_text
 
 UNCONFIRMED = "The trials alone cannot tell an effect from luck, and no confirmation has been run."
-
-
-def headline(summary: Mapping[str, Any]) -> str:
-    """
-    >>> headline({"findings": {"lr": {"finding": MATTERS}, "dropout": {"finding": UNSETTLED, "why": ""}}})
-    'Of the searched settings, lr matters, and there is too little evidence on dropout.'
-    """
-    findings = summary.get("findings")
-    if not findings:
-        return ""
-    kinds = {
-        kind: [key for key, one in findings.items() if one["finding"] == kind]
-        for kind in (MATTERS, NO_EFFECT, UNSETTLED)
-    }
-    reasons = {findings[key]["why"] for key in kinds[UNSETTLED]}
-    phrases = {
-        MATTERS: lambda keys: f"{listed(keys)} matter{'s' * (len(keys) == 1)}",
-        NO_EFFECT: lambda keys: f"{listed(keys)} {'has' if len(keys) == 1 else 'have'} no detectable effect",
-        UNSETTLED: lambda keys: f"there is too little evidence on {listed(keys)}",
-    }
-    *others, last = (phrases[kind](keys) for kind, keys in kinds.items() if keys)
-    because = f": {min(reasons)}" if len(reasons) == 1 and all(reasons) else ""
-    return f"Of the searched settings, {'; '.join(others)}{', and ' * bool(others)}{last}{because}."
 
 
 def finding_sentence(evidence: Evidence, key: str) -> str:
@@ -71,7 +46,7 @@ def findings(evidence: Evidence) -> Section | None:
     axis = f"the winner's lead in validation {metric_name(metric)}" + ", in points" * (metric not in ERRORS)
     return Section(
         title,
-        headline(summary),
+        findings_sentence(summary),
         [Figure("findings", [interval_panel(axis, {"": effects}, [0], in_points(metric))])] if effects else [],
         [Table("findings", ["setting", "finding", "winner", "against", "effect", "seeds"], rows)],
         "The winner was trained again beside a variant with one setting changed, over shared fresh seeds. The "
