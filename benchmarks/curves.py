@@ -57,6 +57,6 @@ def exhaustive(out: Path, task: str, seed: int, training_patients: int) -> Curve
     """Trains the grid, unless `out` has it."""
     name = f"grid-{task}-{seed}-{training_patients}"
     if not (out / name / "summary.json").exists():
-        whole = "--sampler", "grid", "--no-prune", "--finalists", 2, "--final-seeds", 1, "--name", name
+        whole = "--sampler", "grid", "--no-prune", "--finalists", 2, "--final-seeds", 1, "--no-confirm", "--name", name
         measure(*grid_flags(out, task, seed, training_patients), *whole)
     return Curves.read(out / name)

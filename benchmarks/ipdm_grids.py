@@ -46,7 +46,7 @@ def compare(data: Path, scratch: Path, rates: Sequence[float], epochs: int, spli
         flush=True,
     )
     if "--no-prune" not in flags:  # untimed: how far a score moves with the seed
-        measure(*search, "--finalists", 2, "--final-seeds", 1)
+        measure(*search, "--finalists", 2, "--final-seeds", 1, "--no-confirm")
         finalists = json.loads((study / "summary.json").read_text())["finalists"]
         for one in finalists:
             mean, sd = statistics.mean(one["valid"]), statistics.stdev(one["valid"])

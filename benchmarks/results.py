@@ -30,7 +30,7 @@ from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record
 
 SEEDS = 5
-BRIEF = "--trials", 1, "--epochs", 1, "--finalists", 1, "--final-seeds", 1, "--gpus", 0
+BRIEF = "--trials", 1, "--epochs", 1, "--finalists", 1, "--final-seeds", 1, "--no-confirm", "--gpus", 0
 
 
 def show(label: str, work: Callable[[], object]) -> None:

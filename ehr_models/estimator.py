@@ -113,3 +113,19 @@ def _by_place(weights: Mapping[Any, float], classes: tuple[str, ...]) -> dict[in
 
 def _flat(split: "ArraySplit") -> np.ndarray:
     return split.inputs.reshape(len(split.inputs), -1)
+
+
+def boosted_trees(leaves: int, trees: int, samples: int, seed: int, **options: Any) -> Any:
+    """The baselines' gradient boosting, not yet fitted to its `samples`."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    return HistGradientBoostingClassifier(
+        learning_rate=0.05,
+        max_iter=trees,
+        max_leaf_nodes=leaves,
+        min_samples_leaf=int(np.clip(samples // 20, 1, 20)),
+        l2_regularization=1.0,
+        max_features=0.5,
+        random_state=seed,
+        **options,
+    )

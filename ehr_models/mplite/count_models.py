@@ -12,7 +12,7 @@ from scipy import sparse
 from scipy.special import expit, logit
 
 from ehr_models.data.visits.samples import Histories
-from ehr_models.estimator import from_skops, to_skops
+from ehr_models.estimator import boosted_trees, from_skops, to_skops
 from ehr_models.metrics import ClassTargets, CodeTargets
 from ehr_models.mplite.baselines import Arrays, Frequency, History, Rival, outcome_history
 from ehr_models.ragged import Ragged
@@ -116,7 +116,6 @@ class BoostedTrees(Rival):
     FEWEST_TO_TUNE = 10  # patients in a class
 
     def fit(self, train: Histories, seed: int) -> Arrays:
-        from sklearn.ensemble import HistGradientBoostingClassifier
         from sklearn.feature_selection import chi2
 
         assert isinstance(train.targets, ClassTargets)
@@ -126,17 +125,15 @@ class BoostedTrees(Rival):
         inputs_NF = self._inputs(train, chosen)
 
         def fitted(leaves: int, trees: int, *, stopping: bool = False) -> Any:
-            return HistGradientBoostingClassifier(
-                learning_rate=0.05,
-                max_iter=trees,
-                max_leaf_nodes=leaves,
-                min_samples_leaf=int(np.clip(len(labels_N) // 20, 1, 20)),
-                l2_regularization=1.0,
-                max_features=0.5,
-                early_stopping=stopping,  # a patient is one sample, so its hold-out splits nobody
+            # A patient is one sample, so the hold-out for early stopping splits nobody.
+            return boosted_trees(
+                leaves,
+                trees,
+                len(labels_N),
+                seed,
+                early_stopping=stopping,
                 validation_fraction=0.2,
                 n_iter_no_change=20,
-                random_state=seed,
             ).fit(inputs_NF, labels_N)
 
         leaves, trees = self.LEAVES[0], 50

@@ -12,7 +12,7 @@ import numpy as np
 
 from ehr_models.data.tabular.encoding import Column, fit_columns, numeric
 from ehr_models.data.tabular.records import Records
-from ehr_models.estimator import from_skops, to_skops
+from ehr_models.estimator import boosted_trees, from_skops, to_skops
 from ehr_models.metrics import at_true_rate
 from ehr_models.protocol import Scores, Setup
 from ehr_models.training import Untrained
@@ -131,24 +131,16 @@ class BoostedTrees(Saved):
         return values_SF
 
     def fit(self) -> Predict:
-        from sklearn.ensemble import HistGradientBoostingClassifier
-
         columns, folds = fit_columns(self.train), self._folds()
         inputs = self.inputs(self.train.values, columns)
 
         def fitted(leaves: int, trees: int, rows: np.ndarray | slice) -> Any:
             some = inputs[rows].copy()
             some[:, np.isnan(some).all(0)] = 0  # scikit-learn cannot bin a column with no value
-            return HistGradientBoostingClassifier(
-                learning_rate=0.05,
-                max_iter=trees,
-                max_leaf_nodes=leaves,
-                min_samples_leaf=int(np.clip(len(some) // 20, 1, 20)),
-                l2_regularization=1.0,
-                max_features=0.5,
-                categorical_features=[bool(column.common) for column in columns],
-                early_stopping=False,  # its hold-out would split patients
-                random_state=self.seed,
+            categorical = [bool(column.common) for column in columns]
+            # The hold-out for early stopping would split patients.
+            return boosted_trees(
+                leaves, trees, len(some), self.seed, categorical_features=categorical, early_stopping=False
             ).fit(some, self.labels_S[rows])
 
         leaves, trees = self.settings.get("leaves", self.LEAVES[0]), self.settings.get("trees", 100)

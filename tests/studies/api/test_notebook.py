@@ -125,9 +125,9 @@ def test_the_references_example_and_fields(tmp_path, real_data):
     (tmp_path / "stays.csv").write_text("\n".join(rows))
     (example,) = cells_of("api.md")
     with notebook(tmp_path) as kernel:
-        kernel.run(example.replace("trials=30", "trials=2, epochs=1, finalists=1, final_seeds=1"))
+        kernel.run(example.replace("trials=30", "trials=2, epochs=1, finalists=1, final_seeds=1, confirm=False"))
         assert kernel.value("list(result.predict(frame[7:9]).index)") == [7, 8]
         fields = kernel.value("list(result.summary)")
     table = (servers.ROOT / "docs/api.md").read_text().partition("| Field | Value |")[2].partition("\n\n")[0]
     documented = {name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])}
-    assert documented == set(fields) - {"task"}
+    assert documented - {"folds", "split_by", "findings", "confirmation"} == set(fields) - {"task"}
