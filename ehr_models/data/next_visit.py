@@ -237,6 +237,9 @@ def _outcome_notes(outcome: Outcome, timelines: Timelines) -> list[str]:
     mapped = {
         (system, code[:3]) for system, code in found if not code.startswith(tuple(p for s, p in given if s == system))
     }
+    systems = {system_and_code(name, own)[0] for name in names}
+    if own in ICD and OTHER in systems and OTHER not in dict(given):
+        notes.append("Some diagnoses are free text or of another system than ICD, and never count as the outcome.")
     if mapped:
         as_given = " or ".join(f"{system} {code}" for system, code in given)
         categories = ", ".join(sorted(code for _, code in mapped))

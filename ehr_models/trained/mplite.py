@@ -103,14 +103,16 @@ def _timelines(rows: pd.DataFrame, vocabulary: Vocabulary) -> Timelines:
     for place, (_, visit) in zip(owners, visits, strict=True):
         if (version := visit.get("icd_version")) not in (None, 9, 10):
             raise InputError(f"Row {place + 1}: icd_version is {version}. Give 9 or 10, or leave it out.")
-        cells = [cell.strip() for cell in visit["codes"] if not is_missing(cell)]
+        cells = [cell for cell in _texts(visit["codes"]) if not is_missing(cell)]
         coded.append([kinds.setdefault((cell, str(version or "")), len(kinds)) for cell in cells])
     cells, labels, codes = [cell for cell, _ in kinds], [label for _, label in kinds], Ragged.from_rows(coded)
     diagnoses = Diagnoses(
         cells, labels, codes.values, codes.owners, lambda at: "The input" if at == NOWHERE else f"Row {owners[at] + 1}"
     )
     items: dict[str, int] = {}
-    labs = Ragged.from_rows([items.setdefault(lab_name(lab), len(items)) for lab in own] for own in rows.abnormal_labs)
+    labs = Ragged.from_rows(
+        [items.setdefault(lab_name(lab), len(items)) for lab in _texts(own)] for own in rows.abnormal_labs
+    )
     admitted, nobody = np.array([time for time, _ in visits], "M8[s]"), np.full(len(rows), "unknown")
     before_all = np.full(len(labs.values), admitted.min().astype("M8[us]").astype(np.int64) - 1)
     return assemble(
@@ -125,6 +127,10 @@ def _timelines(rows: pd.DataFrame, vocabulary: Vocabulary) -> Timelines:
         counts={},
         lab_name=list(items).__getitem__,
     )
+
+
+def _texts(values: Iterable[Any] | None) -> list[str]:
+    return [str(value).strip() for value in (() if values is None else values) if value is not None]
 
 
 def _time(text: str, row: int) -> datetime:

@@ -23,7 +23,9 @@ class CohortOptions(SearchOptions):
     @property
     def chosen_task(self) -> str:
         """The same for every way of typing one outcome, and fit for a folder's name."""
-        starts = {re.sub(r"[\W_]", "", part).upper() for prefix in self.outcome for part in prefix.split(",")}
+        starts = {
+            re.sub(r"^\s*(9|10):|[\W_]", "", part).upper() for prefix in self.outcome for part in prefix.split(",")
+        }
         return "_".join(["outcome", *sorted(starts)]) if starts else self.task
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from ehr_models.errors import InputError
-from ehr_models.mplite.baselines import History
-from ehr_models.protocol import Setup, silent
+from ehr_models.mplite.baselines import outcome_history
+from ehr_models.protocol import silent
 from studies.engine.run import run_study
 from studies.mplite_search import Options, study
 from tests.ehr_models.data.own_files import tables
@@ -20,14 +20,14 @@ def test_the_outcome_names_the_study_and_guides_the_history_baseline(tmp_path):
     assert made.facts["task"] == "outcome_2500"
     train = made.data.train
     assert train.targets.labels.tolist() == [1] * 5 + [0]
-    assert History(Setup(settings={}, train=train))._outcome_history(train).tolist() == [2] * 5 + [0]
+    assert outcome_history(train).tolist() == [2] * 5 + [0]
 
 
 def test_without_labs_nothing_of_theirs_is_searched(tmp_path):
     made = study(options(tables(tmp_path, labs=False)), silent)
     assert "hidden_size" not in made.space.dimensions
     assert made.stage(made.space.settings({})) is made.stage(made.space.default_settings({})) is None
-    assert made.baselines.keys() == {"history", "frequency"}
+    assert made.baselines.keys() == {"logistic_regression", "history", "frequency"}
     (tmp_path / "space.toml").write_text("hidden_size = [100, 200]")
     with pytest.raises(InputError, match="hidden_size, which has no effect"):
         study(options(tmp_path, space=tmp_path / "space.toml"), silent)
@@ -35,7 +35,7 @@ def test_without_labs_nothing_of_theirs_is_searched(tmp_path):
 
 @pytest.mark.slow
 def test_a_search_runs_without_labs_on_codes_that_are_not_icd(tmp_path):
-    folder = tables(tmp_path, ("asthma", "G58.."), labs=False)
+    folder = tables(tmp_path, ("H33..|G58..", "G58.."), labs=False)
     with inline():
         summary = run_study(options(folder, backbone=("gram",), trials=1, epochs=2, final_seeds=1), study)
     assert summary["best"]["params"]["lab_input"] == "none"

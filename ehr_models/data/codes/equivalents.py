@@ -21,6 +21,8 @@ from ehr_models.data.codes.icd import (
 )
 
 FILES = {ICD10: "icd10cmtoicd9gem.csv", ICD9: "icd9toicd10cmgem.csv"}  # by the version that they map from
+# The packaged GEM gives persistent atrial fibrillation as flutter.
+CORRECTIONS: dict[str, dict] = {ICD10: {"I481": [("42731", "10000")]}, ICD9: {}}
 NO_DETAIL = "unspecified specified other not elsewhere classified otherwise mention stated as of or and the in to due"
 STEM = 5  # letters, so that "obstruction" is "obstructive"
 
@@ -51,7 +53,7 @@ def _gem(system: str) -> dict[str, list[tuple[str, str]]]:
     rows = defaultdict(list)
     for source, part, flags, *_ in csv.reader(packaged(FILES[system]).splitlines()[1:]):
         rows[source].append((part, flags))
-    return dict(rows)
+    return dict(rows) | CORRECTIONS[system]
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ehr_models.data.codes.equivalents import equivalents
-from ehr_models.data.codes.icd import ICD, ICD9, ICD10, OTHER, SHAPES, is_listed, other_version, plain, titles
+from ehr_models.data.codes.icd import ICD, ICD9, ICD10, OTHER, is_listed, other_version, titles
 from ehr_models.data.codes.systems import (
     KNOWN_OTHERS,
     SAVED_AS_NUMBER,
@@ -59,6 +59,7 @@ class Coded(NamedTuple):
 def name_codes(rows: Diagnoses, n_visits: int, coding: Coding) -> Coded:
     systems = list(map(system_named, rows.labels))
     unlabelled = {cell for cell, system in zip(rows.cells, systems, strict=True) if cell and not system}
+    unlabelled = {cell for cell in unlabelled if codes_in(cell, "", True)}
     if coding.known is None:
         is_icd = 2 * sum(map(looks_like_icd, unlabelled)) > len(unlabelled)
     else:
@@ -70,7 +71,7 @@ def name_codes(rows: Diagnoses, n_visits: int, coding: Coding) -> Coded:
     visits = rows.visits[rows.visits != NOWHERE][found.owners]
     codes, places = _settled(list(distinct), found.values, visits, n_visits, rows.where, coding)
     present = {system for system, _ in codes}
-    target = coding.system or (ICD9 if ICD9 in present else ICD10 if ICD10 in present else OTHER)
+    target = coding.system or _system_of(codes)
     # A vocabulary of one other system has its codes as they are.
     bare = target == OTHER and (len(present) == 1 if coding.known is None else not all(":" in c for c in coding.known))
 
@@ -98,6 +99,14 @@ def system_and_code(name: str, own: str) -> tuple[str, str]:
     """Of a name in a vocabulary whose system is `own`. Only ICD is told apart."""
     system, _, code = name.partition(":")
     return (system, code) if code and system in ICD else (OTHER if code else own, name)
+
+
+def _system_of(codes: list[tuple[str, str]]) -> str:
+    """A filler such as 99999 among ICD-10 codes is no reason to map them."""
+    present = {system for system, _ in codes}
+    if present >= ICD:
+        return ICD9 if any(system == ICD9 and code in titles(ICD9) for system, code in codes) else ICD10
+    return next(iter(ICD & present), OTHER)
 
 
 def _numbered(parsed: list[list[Code]], numbers: dict[Code, int]) -> list[list[int]]:
@@ -162,19 +171,23 @@ def _check(rows: Diagnoses, systems: list[str], parsed: list[list[Code]], is_icd
     if numbers:
         problems.append(
             f"the ICD-9 codes include values such as {', '.join(map(repr, sorted(numbers)[:3]))}, so they were saved "
-            "as numbers, which loses leading zeros: 041.11 becomes 4111, another disease. Export them again as text."
+            "as numbers, which loses leading zeros: 041.11 becomes 4111, another disease. Export them again as text. "
+            "If whole numbers are right as they stand, give zeros_kept = true in a description."
         )
     if hidden := sum(map(hides_a_code, as_icd)):
         problems.append(f"{hidden:,} different cells have a code after words. Put the codes in a column of their own.")
     for label in sorted(set(systems) - ICD - {""}) if coding.whole_file else ():
-        codes = {plain(cell) for cell, system in kinds if system == label and cell}
-        listed = sum(any(shape.fullmatch(c) and c in titles(one) for one, shape in SHAPES.items()) for c in codes)
-        if not KNOWN_OTHERS.match(label) and listed > 0.8 * len(codes):
+        cells = [cell for cell, system in kinds if system == label and cell]
+        if not KNOWN_OTHERS.match(label) and 2 * sum(map(_has_listed_code, cells)) > len(cells):
             problems.append(
                 f"the system {label[:40]!r} is unknown, and its codes look like ICD. Call it 9, 10 or local, in the "
                 "file or under `systems` in a description."
             )
     refuse(rows.where(NOWHERE), problems)
+
+
+def _has_listed_code(cell: str) -> bool:
+    return any(is_listed(code, system) for systems, code in codes_in(cell, "", True) for system in systems & ICD)
 
 
 def _shorn_of_zeros(codes: set[str], cells: Sequence[str]) -> list[str]:
@@ -184,6 +197,5 @@ def _shorn_of_zeros(codes: set[str], cells: Sequence[str]) -> list[str]:
     numeric = [code for code in codes if code.isdecimal()]
     unlisted = [code for code in numeric if code not in titles(ICD9)] if numeric else []
     mended = [code for code in unlisted if any(zeros + code in titles(ICD9) for zeros in ("0", "00"))]
-    has_zeros = any(code.startswith("0") for code in numeric)
-    plain_case = 2 * len(unlisted) < len(numeric) and 2 * len(mended) > len(unlisted)
-    return mended if plain_case and len(mended) >= (3 if has_zeros else 1) else []
+    most_are_whole = 2 * len(unlisted) < len(numeric) and 2 * len(mended) > len(unlisted)
+    return mended if most_are_whole and not any(code.startswith("0") for code in numeric) else []

@@ -1,5 +1,6 @@
 """An outcome: the starts of codes, in either version of ICD whichever the data has."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ehr_models.data.codes.equivalents import equivalents
 from ehr_models.data.codes.icd import (
     HEART_FAILURE,
     ICD,
+    ICD9,
     OTHER,
     billable,
     other_version,
@@ -52,7 +54,7 @@ def matching(prefixes: Sequence[str], names: Sequence[str], system: str) -> np.n
 
     >>> matching(["414"], ["41401", "ICD-10:I2510", "ICD-10:I255", "ICD-10:I10"], "ICD-9").tolist()
     [True, True, True, False]
-    >>> matching(["414", "ICD-10:I251"], ["41401", "ICD-10:I2510", "ICD-10:I255"], "ICD-9").tolist()
+    >>> matching(["038", "ICD-10:A41"], ["0389", "ICD-10:A419", "ICD-10:A403"], "ICD-9").tolist()
     [True, True, False]
     """
     given = [system_and_code(prefix, system) for prefix in prefixes]
@@ -71,21 +73,23 @@ def matching(prefixes: Sequence[str], names: Sequence[str], system: str) -> np.n
 
 
 def _has_counterpart(prefix: str, others: tuple[str, ...], version: str) -> bool:
-    """Whether one of `others`, of `version`, names the same disease: if so, most of its codes lead to `prefix`."""
-    for other in others:
-        codes = starting_with(other, billable(version)) or [other]
-        if 2 * sum(any(part.startswith(prefix) for part in equivalents(code, version)) for code in codes) > len(codes):
-            return True
-    return False
+    """Whether `others`, of `version`, name the same disease: if so, half or more of the prefix's codes lead to them."""
+    if not others:
+        return False
+    codes = starting_with(prefix, billable(own := other_version(version))) or [prefix]
+    return 2 * sum(any(part.startswith(others) for part in equivalents(code, own)) for code in codes) >= len(codes)
 
 
 def _prefix(typed: str, names: np.ndarray, system: str) -> str:
     label, colon, code = typed.rpartition(":")
     if colon and system_named(label) not in ICD:
         return f"{system_named(label)}:{code}"
+    if "." in code and code.index(".") not in (3, 4 if code[0] in "Ee" else 3):
+        raise InputError(f"--outcome {typed} has its dot in the wrong place. Write any leading zeros, as in 038.9.")
     versions = {system_named(label)} if colon else set(versions_of(code, whole=False))
     spelled = {one: plain(code) if one == system else f"{one}:{plain(code)}" for one in versions}
     used = [name for name in spelled.values() if np.strings.startswith(names, name).any()]
-    if len(used) > 1:
-        raise InputError(f"--outcome {typed} starts codes of both versions in this data. Give 9:{typed} or 10:{typed}.")
+    # E87 is a whole category in ICD-10, and is as likely to be meant as ICD-9's E870 to E879.
+    if len(used) > 1 or (len(versions) > 1 and system == ICD9 and re.fullmatch(r"E\d\d", plain(code))):
+        raise InputError(f"--outcome {typed} starts codes of both versions of ICD. Give 9:{typed} or 10:{typed}.")
     return used[0] if used else spelled.get(system) or min(spelled.values())

@@ -4,14 +4,25 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from ehr_models.data.codes.icd import ICD, ICD9, ICD10, OTHER, SHAPES, other_version, plain, titles, versions_of
+from ehr_models.data.codes.icd import (
+    ICD,
+    ICD9,
+    ICD10,
+    OTHER,
+    SHAPES,
+    is_listed,
+    other_version,
+    plain,
+    titles,
+    versions_of,
+)
+from ehr_models.data.files.values import is_missing
 
 SNOMED = "SNOMED"
 HL7_OIDS = {"2": ICD9, "42": ICD9, "103": ICD9, "3": ICD10, "90": ICD10, "96": SNOMED}  # under 2.16.840.1.113883.6
 KNOWN_OTHERS = re.compile(r"other|LOCAL|.*SNOMED|SCT|READ|CTV|ICPC|CPT|HCPCS|LOINC|ICD\W*(11|O)|.*(PCS|PROC)")
 SAVED_AS_NUMBER = re.compile(r"\d{1,2}([.,]\d*)?|\d{4,}[.,]0|\d{3},\d\d?")
 TOKEN = re.compile(r"[^\W_][\w.]*")
-DOTTED = re.compile(r"\b([A-Z]\d\d|E?\d{3})\.\d")
 
 Code = tuple[frozenset[str], str]  # the systems that it could be in, and its text
 
@@ -28,7 +39,7 @@ def system_named(label: str) -> str:
     if "SNOMED.INFO" in label:
         return SNOMED
     letters = re.sub(r"[\W_]", "", label.removesuffix(".0"))
-    version = re.fullmatch(r"(?:.*(?:ICD|CIM|CIE|CID)|I)?0?(9|10)(?!.*(?:PCS|PROC))[A-Z]*\d*", letters)
+    version = re.fullmatch(r"(?:.*(?:ICD|CIM|CIE|CID)|I)?0?(9|10)(?!PCS|.*PROC)[A-Z]*\d*", letters)
     return f"ICD-{version[1]}" if version and not re.fullmatch(r"\d{3,}|9\d", letters) else _unless_other(label)
 
 
@@ -47,9 +58,9 @@ def codes_in(cell: str, system: str, is_icd: bool) -> list[Code]:
     ['D649', 'I509', 'I509']
     """
     if system in ICD or (is_icd and not system):
-        system, text = _without_prefix(cell, system)
-        if tokens := _leading_codes(text):
-            return [(_versions(token, system), plain(token)) for token in tokens]
+        codes, words = _parts(cell)
+        if codes or not words:
+            return [(_versions(token, own or system), plain(token)) for own, token in codes]
         system = OTHER
     # As written: in Read codes, for one, both dots and letter case count.
     parts = [part.strip() for part in re.split("[,;|]", cell) if part.strip()]
@@ -58,23 +69,35 @@ def codes_in(cell: str, system: str, is_icd: bool) -> list[Code]:
 
 
 def hides_a_code(cell: str) -> bool:
-    """Whether a code with a dot comes after words, where it may or may not be a diagnosis."""
-    _, text = _without_prefix(cell, "")
-    return " " in text and len(DOTTED.findall(text)) > sum("." in token for token in _leading_codes(text))
+    """Whether a code comes after words, where it may or may not be a diagnosis."""
+    return any(map(_is_surely_code, _parts(cell)[1]))
 
 
-def _without_prefix(cell: str, system: str) -> tuple[str, str]:
-    """A cell may name its own version, as in ICD10:I50.9."""
-    text = unicodedata.normalize("NFKC", cell).upper()
-    label, colon, rest = text.partition(":")
-    return (
-        (system_named(label), rest) if colon and system_named(label) in ICD and not _is_code(label) else (system, text)
-    )
+@lru_cache(maxsize=2**17)
+def _parts(cell: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """The codes that begin the cell's entries, each with any version that it names for itself; and the other words."""
+    entries = []
+    for entry in re.split("[,;|/]", unicodedata.normalize("NFKC", cell).upper()):
+        label, colon, rest = (entry := entry.strip("[]{}'\" ")).partition(":")
+        named = bool(colon) and system_named(label) in ICD and not _is_code(label)
+        if not is_missing(entry) and entry != "NONE":
+            entries.append((system_named(label), TOKEN.findall(rest)) if named else ("", TOKEN.findall(entry)))
+    only_codes = all(_is_code(token) for _, tokens in entries for token in tokens)
+    codes: list[tuple[str, str]] = []
+    words: list[str] = []
+    for system, tokens in entries:
+        # Among words, B12 and 100 look like codes. So there only the cell's first token is taken by its form alone.
+        while tokens and (_is_code if only_codes or not (codes or words) else _is_surely_code)(tokens[0]):
+            codes.append((system, tokens.pop(0)))
+        words += tokens
+    return codes, words
 
 
-def _leading_codes(text: str) -> list[str]:
-    tokens = TOKEN.findall(text)
-    return tokens[: next((place for place, token in enumerate(tokens) if not _is_code(token)), len(tokens))]
+def _is_surely_code(token: str) -> bool:
+    code, dotted = plain(token), "." in token.rstrip(".")
+    if not _is_code(token) or not (dotted or code[0].isalpha()):
+        return False
+    return any(code in titles(system) for system in ICD) or (dotted and is_listed(code, ICD10))
 
 
 def _is_code(token: str) -> bool:

@@ -22,13 +22,14 @@ WANTED = {
 # Dates that systems write for "unknown": spreadsheets' day 0, SQL Server's first day, SAS's and Unix's 0, "no end".
 REAL_DATES = {
     "time": "{0} BETWEEN '1905-01-01' AND '2900-01-01' AND {0} <> '1970-01-01' AND {0} <> '1960-01-01'"
-    " AND {0} <> '2099-12-31'",
+    " AND {0} NOT BETWEEN '2099-12-31' AND '2099-12-31 23:59:59.999'",
     "birth": "{0} BETWEEN '1800-01-02' AND '2900-01-01' AND {0} NOT IN ('1900-01-01', '1899-12-30', '1899-12-31')",
 }
 # In these formats a space stands for any of "-./, ".
 NAMED_DAYS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d%b%Y")
 NUMBERED_DAYS = {None: (), True: ("%d %m %Y",), False: ("%m %d %Y",)}
-CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %f", ":%H:%M:%S")
+CLOCKS: tuple[str, ...] = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %f", ":%H:%M:%S")
+CLOCKS += (" %I:%M%p", " %I:%M:%S%p", ":%H:%M:%S %f")
 DIGITS_ONLY = r"^(\d{4})(\d\d)(\d\d)(?:T?(\d\d)(\d\d)(\d\d)?)?(?:\.0)?$"
 
 

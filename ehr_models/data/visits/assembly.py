@@ -35,10 +35,10 @@ def assemble(
     counts: Mapping[str, int],
     lab_name: Callable[[int], str] = str,
     join_twins: bool = True,
-    skip_uncoded: bool = True,
+    as_in_mimic: bool = False,
 ) -> Timelines:
     """`patients` is as `read_patients` gives it, `visits` are in order of start and then of end, and `labs` is None
-    if the source has none.
+    if the source has none. `as_in_mimic`, no visit is skipped, as the paper skips none.
     """
     seen = np.flatnonzero(visits.lengths)
     if not len(seen):
@@ -47,9 +47,14 @@ def assemble(
     if join_twins:
         visits, diagnoses, faults["twin_admissions"] = _without_twins(visits, admitted, diagnoses)
     coded = name_codes(diagnoses, len(admitted), coding)
-    if skip_uncoded:
+    if not as_in_mimic:
         faults["admissions_without_diagnosis"] = int(np.count_nonzero(coded.codes.lengths[visits.values] == 0))
         visits = with_diagnoses(visits, coded.codes)
+    if not as_in_mimic and protocol != "forecast":
+        # A stay's codes are known when it ends. One that outlasts the start of the predicted visit holds its answer.
+        last = visits.values[visits.offsets[1:][visits.owners] - 1]
+        known = (discharged[visits.values] <= admitted[last]) | (visits.values == last)
+        visits, faults["admissions_overlapping_the_last"] = visits.keep(known), int(np.count_nonzero(~known))
     placed, blank = diagnoses.visits != NOWHERE, np.array([not cell for cell in diagnoses.cells], bool)
     code_counts = {
         **{name: count for name, count in faults.items() if count},

@@ -63,15 +63,17 @@ VISITS = f"""{STAYS}
 DIAGNOSES = f"""{STAYS},
          placed AS (
             SELECT coded.*, latest.visit AS current, latest.admitted, latest.discharged,
-                   CASE WHEN former.discharged = coded.time THEN former.visit END AS ending
+                   CASE WHEN former.discharged = coded.time THEN former.visit END AS ending,
+                   CASE WHEN date_trunc('day', upcoming.admitted) = coded.time THEN upcoming.visit END AS later_that_day
             FROM (FROM source WHERE starts_with(code, '{DIAGNOSIS}')) coded
             ASOF LEFT JOIN stays latest ON latest.patient = coded.patient AND coded.time >= latest.admitted
-            ASOF LEFT JOIN stays former ON former.patient = coded.patient AND coded.time > former.admitted),
+            ASOF LEFT JOIN stays former ON former.patient = coded.patient AND coded.time > former.admitted
+            ASOF LEFT JOIN stays upcoming ON upcoming.patient = coded.patient AND coded.time < upcoming.admitted),
          habit AS (SELECT count(*) FILTER (time = admitted AND ending ISNULL AND time IS DISTINCT FROM discharged)
                           > count(*) FILTER (time = discharged AND time > admitted) AS at_start FROM placed)
     SELECT patient, split_part(code, '//', -1) AS code, regexp_extract(code, '^{DIAGNOSIS}(.*)//', 1) AS system,
-           coalesce(visit, CASE WHEN NOT at_start THEN ending END, CASE WHEN time > discharged THEN '' END, current, '')
-               AS visit
+           coalesce(visit, CASE WHEN NOT at_start THEN ending END, CASE WHEN time <= discharged THEN current END,
+                    later_that_day, CASE WHEN discharged ISNULL THEN current END, '') AS visit
     FROM placed, habit"""
 # A numbered item is one item in any unit. MIMIC numbers what is charted at the bedside from 220000.
 LABS = f"""

@@ -95,7 +95,7 @@ def _read(
         coding=coding,
         counts=counts,
         join_twins=protocol != "paper",
-        skip_uncoded=False,
+        as_in_mimic=True,
     )
 
 

@@ -88,7 +88,7 @@ def open_plain_table(name: str, path: Path, said: Mapping[str, Any]) -> PlainTab
     roles = [_as_said(role, said) for role in ROLES[name]]
     header = read_header(path, [spelling for role in roles for spelling in role.spellings])
     columns = [one for role in roles for one in (_apart(role, header, said) if role.name in SEVERAL else [role])]
-    remedy = f'Rename the columns, or name them in a description: [{name}] {roles[1].name} = "NAME".'
+    remedy = f'Rename the columns, or name them under [{name}] in a description, as in patient = "mrn".'
     return PlainTable(name, open_table(path, columns, header, remedy), said)
 
 

@@ -24,6 +24,7 @@ from ehr_models.storage import Arrays
 REQUIRED = ("visits", "diagnoses")
 # Statuses of a row that says that something did not happen.
 VOID = ("refuted", "ruled out", "rule out", "excluded", "entered in error", "cancelled", "canceled", "deleted", "void")
+ONLY_THE_DAY = ("date", "lab_date", "labdate")
 DAY = 86_400 * 10**6
 LOCAL, ZONED = 1, 2
 
@@ -124,7 +125,10 @@ def _query(table: PlainTable) -> str:
         columns = f"""coalesce(visit, '') AS visit, {cells} AS code, {_system(table.said)} AS "system\""""
     elif table.name == "labs":
         times = table.sharing("time")
-        latest = f"greatest({', '.join(late(time, DAY - 10**6) for time in times)})"
+        # A column that only repeats the day of a timed one must not make the result late.
+        days = [one.name for one in table.file.columns if one.name in times and one.headings[0] in ONLY_THE_DAY]
+        groups = [[late(time, DAY - 10**6) for time in times if (time in days) == last] for last in (False, True)]
+        latest = ", ".join(f"greatest({', '.join(group)})" for group in groups if group)
         columns = f"""coalesce(item, '') AS item, coalesce({latest}, {NO_TIME}) AS "time", {zones(*times)},
             {is_abnormal(table.abnormal)} AS abnormal"""
     else:

@@ -30,6 +30,7 @@ FATES = {
     "admissions_ending_before_start": "visits end before they begin, so their discharge is taken as missing",
     "admissions_without_end": "visits have no discharge, and are taken to end with their first day",
     "admissions_without_diagnosis": "visits have no diagnosis, and are skipped",
+    "admissions_overlapping_the_last": "visits had not ended when the patient's last began, and are skipped",
     "void_diagnoses": "diagnoses have a status such as refuted, and are left out",
     "diagnosis_rows_without_admission": "diagnoses belong to no visit in the data, and are left out",
     "mapped_icd10_rows": "diagnoses in ICD-10 are mapped to ICD-9",

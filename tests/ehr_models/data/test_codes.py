@@ -29,6 +29,7 @@ def named(*visits, **coding):
         "I2510": "41401",  # alternatives
         "J449": "496",
         "J441": "49121",
+        "I4819": "42731",
         "I110": "40291",
         "A419": "0389 99591",  # combinations
         "E1142": "25060 3572",
@@ -59,7 +60,7 @@ def test_heart_failure_is_the_same_in_both_versions():
     ("system", "labels"),
     {
         ICD9: "9|09|9.0|ICD9|icd-9-cm|ICD9CM|I9|I9CDX|urn:oid:2.16.840.1.113883.6.103|http://hl7.org/fhir/sid/icd-9-cm",
-        ICD10: "10|ICD 10|ICD10CM|ICD//10CM|I10|CIM-10|ICD-10-GM 2019|2.16.840.1.113883.6.90|http://hl7.org/fhir/sid/icd-10",
+        ICD10: "10|ICD 10|ICD10CM|ICD-10-CM/PCS|ICD//10CM|I10|CIM-10|ICD-10-GM 2019|2.16.840.1.113883.6.90|http://hl7.org/fhir/sid/icd-10",
         None: "ICD-10-PCS|ICD9Proc|ICD-11|109|90|0|http://snomed.info/sct|Read",
     }.items(),
 )
@@ -69,7 +70,16 @@ def test_names_of_systems(system, labels):
 
 @pytest.mark.parametrize(
     "cell",
-    ["D64.9, I50.9", "d649;i509", "D64.9|I50.9", "D64.9 I50.9*", "['D64.9', 'I50.9']", "ICD10:D64.9/I50.9 anaemia"],
+    [
+        "D64.9, I50.9",
+        "d649;i509",
+        "D64.9|I50.9",
+        "D64.9 I50.9*",
+        "['D64.9', 'I50.9']",
+        "ICD10:D64.9/ICD10:I50.9",
+        "D649;NULL;I509",
+        "D649 B12 anaemia, 100% sure; I509 Heart failure",
+    ],
 )
 def test_several_codes_in_a_cell(cell):
     assert named([cell], ["I10"]) == [["D649", "I509"], ["I10"]]
@@ -106,8 +116,8 @@ def test_a_code_of_both_versions_follows_its_file_but_not_another_patient():
     [
         (["25000", "4019", "5849", "4111", "389"], "'389'.*leading zeros"),
         (["250.00", "38.9"], "'38.9'.*leading zeros"),
-        (["I10", "E11.9", "Heart failure (I50.9)"], "a code after words"),
-        ([("I10", "0"), ("E119", "0"), ("4019", "9")], "system '0' is unknown"),
+        (["I10", "E11.9", "Heart failure (I509)"], "a code after words"),
+        ([("I10", "0"), ("I50.0 Heart failure", "0"), ("4019", "9")], "system '0' is unknown"),
     ],
 )
 def test_codes_that_would_give_wrong_labels_are_refused(cells, message):
@@ -115,8 +125,13 @@ def test_codes_that_would_give_wrong_labels_are_refused(cells, message):
         named(cells)
 
 
+def test_fillers_are_no_codes_and_change_no_system():
+    assert named(["I10", "[]", "None"]) == [["I10"]]
+    assert "I10" in named(["I10"], ["99999"])[0]
+
+
 def test_categories_and_codes_with_their_zeros_are_not_taken_for_numbers():
-    for cells in (["250", "401", "389", "486"], ["25000", "4019", "5849", "0389", "389"]):
+    for cells in (["250", "401", "389", "486"], ["25000", "4019", "5849", "0389", "389", "401", "272"]):
         assert named(cells) == [sorted(cells)]
     assert named(["25000", "4019", "5849", "389"], zeros_kept=True)
 
@@ -127,11 +142,15 @@ def test_an_outcome_is_given_in_either_version():
     def found(*typed):
         return names[matching(outcome_of("", typed, names, ICD9).prefixes, names, ICD9)].tolist()
 
-    assert found("250") == found("e11") == found("250", "E11") == ["25000", "ICD-10:E119"]
+    assert found("250") == found("e11") == found("250", "E11") == found("250", "E11.65") == ["25000", "ICD-10:E119"]
     assert found("250", "I50") == ["25000", "4280", "ICD-10:E119", "ICD-10:I509"]
     assert (found("V45"), found("9:E87"), found("E87.6")) == (["V4581"], ["E8790"], ["ICD-10:E876"])
     with pytest.raises(InputError, match="9:E87 or 10:E87"):
         found("E87")
+    with pytest.raises(InputError, match="9:E86 or 10:E86"):
+        found("E86")
+    with pytest.raises(InputError, match="leading zeros"):
+        found("38.9")
 
 
 # Each disease as the literature writes it in ICD-9 and in ICD-10, and the ICD-10 codes on which the mappings differ.

@@ -93,6 +93,12 @@ def test_a_twin_admission_does_not_put_the_answer_in_the_history(load, tables):
     assert load(**both).fingerprint == load().fingerprint
 
 
+def test_a_stay_around_the_last_visit_is_not_its_history(load, tables):
+    around = with_rows(tables["visits"], (3, 32, "2019-09-20 08:00", "2019-09-30 08:00"))
+    data = load(visits=around, diagnoses=with_rows(tables["diagnoses"], (32, "I50.9")))
+    assert (data.fingerprint, data.counts["admissions_overlapping_the_last"]) == (load().fingerprint, 1)
+
+
 @pytest.mark.parametrize(("end", "backwards"), [("9999-12-31", 0), ("2017-01-01", 1), ("", 0)])
 def test_an_impossible_discharge_is_missing(load, tables, end, backwards):
     tables["visits"].loc[1, "discharged"] = end
@@ -115,6 +121,7 @@ def test_a_result_counts_from_when_it_was_reported(load, tables):
     cultures = tables["labs"].assign(item="culture", result_time="2018-05-24 09:00")
     data = load(labs=pd.concat([tables["labs"], cultures]))
     assert (data.train.vocabulary.labs, data.counts["lab_rows_from_cutoff_on"]) == (("creatinine",), N)
+    assert load(labs=tables["labs"].assign(date="2018-05-21")).fingerprint == load().fingerprint
 
 
 def test_offsets_count_and_times_without_one_need_a_zone(load, tables):
@@ -235,6 +242,13 @@ def test_meds_stays_that_touch_or_last_no_time(tmp_path, stays, stamp):
     assert (sick(data), data.counts["cohort_patients"], data.counts["admissions_without_end"]) == (SICK, N, 0)
     assert {data.train.vocabulary.codes[code] for code in data.train.codes.values} == {"4019"}
     assert data.train.vocabulary.labs == ("50912",)
+
+
+def test_meds_diagnoses_dated_without_the_admissions_time_of_day(tmp_path):
+    frame = events(stamp=0)
+    frame.loc[frame.code.str.contains("ADMISSION"), "time"] += pd.Timedelta(hours=10)
+    data = load_meds(tmp_path, {"data/0.parquet": frame[~frame.code.str.contains("DISCHARGE")]})
+    assert (sick(data), data.counts["cohort_patients"]) == (SICK, N)
 
 
 def test_meds_layouts(tmp_path):

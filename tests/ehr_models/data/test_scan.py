@@ -47,11 +47,11 @@ def saved(folder, content, name="t.csv"):
         CLEAN.replace(",", "\t"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "An export\n\n" + CLEAN,
-        CLEAN.replace("\n2", "\n\n,,,\n  \n2") + "\n",
+        CLEAN.replace("\n2", "\n\n,,,\n  \n,\n2") + "\n",
         CLEAN.replace("\n", "\r\n", 2),
         CLEAN.replace("\n", "\r\r\n"),
         "An export\r\n" + CLEAN,
-        "An export,,,\n" + CLEAN.replace("\n2", "\nid,secret,at,code\n2"),
+        "An export,,,\n" + CLEAN.replace("\n2", "\n\ufeffid,secret,at,code\n2"),
         CLEAN.replace("Smith", r'"5\" tall, \"Smith\""'),
         CLEAN.replace("Smith", '"C:\\"'),
         *(CLEAN.replace(",\n", f",{mark}\n") for mark in ("N/A", "null", "\\N", "#N/A", ".", "?")),
@@ -132,7 +132,10 @@ def test_no_flipped_bit_of_a_gzip_changes_the_data(tmp_path):
     ("written", "time"),
     [
         *((day, "2014-01-14") for day in ("20140114", "14JAN2014", "14-Jan-2014", "January 14, 2014", "2014.01.14")),
-        *((time, "2014-01-14 21:05") for time in ("201401142105", "14JAN2014:21:05:00", "2014-01-14 09:05 PM")),
+        *(
+            (time, "2014-01-14 21:05")
+            for time in ("201401142105", "14JAN2014:21:05:00", "2014-01-14 09:05 PM", "Jan 14 2014  9:05PM")
+        ),
         *((f"2014-01-14{time}", "2014-01-14 21:05") for time in ("T21:05Z", " 16:05:00 -0500", "T22:05:00.000+01:00")),
         *(
             (none, None)
@@ -166,7 +169,7 @@ def test_all_of_a_files_problems_come_at_once(tmp_path):
     assert found == [("7", "has fewer", ""), ("9", "has more", ""), ("8", "id is 'x'", ""), ("10", "at is 'soon'", "2")]
 
 
-CELL = st.text(' ,;"\n\\', max_size=4).map(lambda text: re.sub("\n +\n", "", f"x{text}x"))
+CELL = st.text(' ,;"\n\\', max_size=4).map(lambda text: re.sub("\n[ ,;]+\n", "", f"x{text}x"))
 
 
 @settings(max_examples=20)

@@ -62,14 +62,14 @@ def test_the_real_demos_give_the_same_samples_in_every_format(real_data, tmp_pat
 
 
 DAYS = st.integers(0, 6)
-VISIT = st.tuples(DAYS, st.integers(0, 3), st.lists(st.sampled_from(["042", "4280", "V08"]), min_size=1, max_size=2))
+VISIT = st.tuples(DAYS, st.integers(0, 1), st.lists(st.sampled_from(["042", "4280", "V08"]), min_size=1, max_size=2))
 LAB = st.tuples(st.none() | DAYS, st.integers(1, 2), st.sampled_from(["", "abnormal"]))
 
 
 @pytest.mark.slow
 @settings(max_examples=4, phases=[Phase.generate])
 @given(st.lists(st.tuples(st.lists(VISIT, min_size=1, max_size=3), st.lists(LAB, max_size=8)), min_size=8, max_size=8))
-def test_overlapping_visits_and_ties_read_as_in_mimic(tmp_path_factory, people):
+def test_touching_visits_and_ties_read_as_in_mimic(tmp_path_factory, people):
     folder = tmp_path_factory.mktemp("formats")
     patients = {
         subject: Patient([(start, start + length, codes) for start, length, codes in visits], labs)
@@ -124,8 +124,12 @@ def test_ways_of_saving_plain_tables_read_alike(tmp_path, change):
     ],
 )
 def test_a_lab_with_only_a_date_is_never_taken_for_earlier_than_it_was(tmp_path, visits, seen):
-    write_csv(tmp_path / "visits.csv", ["patient", "visit", "start", "end"], [(1, n, *v) for n, v in enumerate(visits)])
-    write_csv(tmp_path / "diagnoses.csv", ["visit", "code"], [(0, "042"), (1, "042")])
+    write_csv(
+        tmp_path / "visits.csv",
+        ["patient", "visit", "start", "end"],
+        [(1, n, *v) for n, v in enumerate(visits)] + [(1, 2, "2019-01-01", "")],
+    )
+    write_csv(tmp_path / "diagnoses.csv", ["visit", "code"], [(0, "042"), (1, "042"), (2, "042")])
     write_csv(
         tmp_path / "labs.csv",
         ["patient", "item", "date", "flag"],
