@@ -13,6 +13,7 @@ from studies.engine.evaluation.choice import choose
 from studies.engine.evaluation.summary import score_on_test, summarise
 from studies.engine.export import export_baselines, export_winner
 from studies.engine.options import SearchOptions
+from studies.engine.report.cohort.cells import SMALLEST_GROUP
 from studies.engine.report.compose import LiveReport, write_report
 from studies.engine.report.evidence import Evidence
 from studies.engine.report.terminal import show_result
@@ -90,7 +91,13 @@ def read_study(options: Options, describe: Callable[[Options, Progress], Study],
         return replace(with_flags(study, flags), facts={**study.facts, **design})
 
     study = described(options)
-    return replace(study, folds=[described(replace(options, fold=1 + fold)) for fold in range(options.folds or 0)])
+    folds = [described(replace(options, fold=1 + fold)) for fold in range(options.folds or 0)]
+    if any(len(set(part.data.test.patients)) < SMALLEST_GROUP for part in folds):
+        raise InputError(
+            f"--folds {options.folds} leaves a fold with under {SMALLEST_GROUP} test patients, and its scores could "
+            "give their labels away. Give fewer folds."
+        )
+    return replace(study, folds=folds)
 
 
 def with_flags(study: Study, options: SearchOptions) -> Study:

@@ -18,6 +18,7 @@ from studies import ipdm_search, mplite_search
 from studies.commands import compare, predict, rerun
 from studies.engine import run as engine
 from studies.engine.evaluation import folds
+from studies.engine.evaluation.claims import joint_gains
 from studies.engine.evaluation.intervals import estimates
 from studies.engine.plan import show_plan
 from studies.engine.storage.answers import load_answers, predictions_of
@@ -152,6 +153,17 @@ def test_resuming_trains_nothing_twice_and_other_folds_are_refused(done, capsys)
     shown = capsys.readouterr().out
     assert "In each of 2 folds" in shown
     assert len(runs) <= int(shown.partition("Budget: at most ")[2].split()[0]) < 2 * len(runs)
+
+
+def test_folds_too_small_to_hide_a_patient_are_refused(done):
+    options, describe, _ = done
+    with pytest.raises(InputError, match="under 11 test patients"):
+        engine.read_study(replace(options, folds=20), describe, silent)
+
+
+def test_with_folds_the_rivals_share_the_risk_evenly():
+    rival = estimates(ClassTargets(np.arange(40) % 2, ("no", "yes")), np.arange(40), [np.full((40, 2), 0.5)])["auroc"]
+    assert [gain["level"] for gain in joint_gains(rival, [rival] * 2, even=True)] == [0.975] * 2
 
 
 def test_the_saved_model_has_seen_everyone(done, tmp_path, capsys):

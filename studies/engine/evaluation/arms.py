@@ -116,7 +116,7 @@ class ArmResult(Generic[ArmT]):
 
     @cached_property
     def learned(self) -> bool:
-        """Whether it clearly beats chance on validation; with too few patients for an interval, whether it is ahead."""
+        """Whether it clearly beats chance on validation; where resampling can show nothing, whether it is ahead."""
         train, valid = self.arm.study.data.train, self.arm.study.data.valid
         if not self.complete or (constant := train.targets.constant(valid.targets)) is None:
             return bool(self.complete)
@@ -130,8 +130,9 @@ class ArmResult(Generic[ArmT]):
             marks.append([np.roll(one, 1 + seed, 0) for seed, one in enumerate(own)])
         ours = scored(own)
         gains = (difference(ours, scored(mark)) for mark in marks)
+        perfect = ours.scores_S[0] == ours.limits[ours.sign > 0]
         # An undefined score shows no failure.
-        return not any(gain["mean" if np.isnan(gain["low"]) else "low"] <= 0 for gain in gains)
+        return not any(gain["mean" if perfect or np.isnan(gain["low"]) else "low"] <= 0 for gain in gains)
 
     def strength(self, metric: str) -> float:
         """Its validation score, by which rivals are ranked."""

@@ -130,7 +130,7 @@ class Confirmation:
         if math.isnan(error := math.sqrt(lead.of_patients + lead.of_both / lead.seeds)):
             return "there are too few validation patients"
         learned = lead.mean > -ndtri(ERROR_RATE / len(self.search.runs)) * error
-        return "" if learned else "the winner is not clearly better than chance"
+        return "" if learned else "the winner's lead over chance could be the luck of the search"
 
     def parts(self) -> dict[str, float]:
         """The winner's mean score, under "valid", and that of each array from the study's `parts`."""

@@ -26,9 +26,8 @@ def show_result(summary: Mapping[str, Any], session: Session) -> None:
         table = Table(f"Test{label}", f"{metric} (95% interval)", box=None)
         for name, scores in {WINNER: summary["test"], **summary["baselines"]}.items():
             score = with_interval(scores[metric]) if scores else "did not train"
-            table.add_row(
-                Text(summary["labels"][name]), score + ", did not learn" * (not summary["learned"].get(name, True))
-            )
+            flag = ", not shown to learn" * (not summary["learned"].get(name, True))
+            table.add_row(Text(summary["labels"][name]), score + flag)
         say("", table, "")
         say("\n".join([*comparisons(summary), looks_sentence(summary)]))
     for note in summary["notes"]:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from studies.engine.evaluation.claims import headline_metric
+from studies.engine.evaluation.claims import headline_metric, with_intervals
 from studies.engine.evaluation.findings import MATTERS, NO_EFFECT, UNSETTLED
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.words import bounds, counted, gain_sentence, listed, metric_name, number, settings_text
 
-UNLEARNED = "on validation {} not clearly better than chance"
+UNLEARNED = "{} not shown to learn: on validation {} not clearly better than chance"
 
 
 def in_sentence(summary: Mapping[str, Any], arm: str) -> str:
@@ -37,16 +37,14 @@ def verdict(summary: Mapping[str, Any]) -> list[str]:
 def comparisons(summary: Mapping[str, Any]) -> list[str]:
     """The claims, the strongest rival's first, then the arms about which none is made."""
     metric, claims, learned = headline_metric(summary), summary["claims"], summary["learned"]
-    sentences = (
-        [] if learned[WINNER] else [f"The winner did not learn: {UNLEARNED.format('it is')}. No gain is claimed."]
-    )
+    sentences = [] if learned[WINNER] else [f"The winner {UNLEARNED.format('was', 'it is')}. No gain is claimed."]
     for name, gain in claims.items():
         leads = name == summary["strongest_rival"] and len(claims) > 1
         other = in_sentence(summary, name) + " (the strongest rival on validation)" * leads
         if learned[WINNER] or gain["claim"] == "clear loss":
             sentences.append(gain_sentence(gain, other, metric))
-    if len(claims) > 1 and learned[WINNER]:
-        sentences.append(f"These {len(claims)} intervals hold together at 95%.")
+    if with_intervals(claims) > 1 and learned[WINNER]:
+        sentences.append(f"These {with_intervals(claims)} intervals hold together at 95%.")
     for name, scores in summary["baselines"].items():
         if not scores:
             why = "failed" if name in summary["failed"] else "did not train to its end"
@@ -54,8 +52,8 @@ def comparisons(summary: Mapping[str, Any]) -> list[str]:
         elif name not in summary["gains"]:
             sentences.append(f"No gain over {in_sentence(summary, name)}: it is the winner.")
     if others := [in_sentence(summary, name) for name in summary["gains"] if name not in claims]:
-        how = UNLEARNED.format("they are" if others[1:] else "it is")
-        sentences.append(f"Nothing is claimed over {listed(others)}, which did not learn: {how}.")
+        how = UNLEARNED.format(*(("were", "they are") if others[1:] else ("was", "it is")))
+        sentences.append(f"Nothing is claimed over {listed(others)}, which {how}.")
     if summary["departures"]:
         sentences.append(f"The default setting departs from the paper's: {'; '.join(summary['departures'])}.")
     return sentences

@@ -95,7 +95,7 @@ class Search(JobSource):
     @property
     def remaining(self) -> int:
         late = bool(self.runs) and time.monotonic() >= self.deadline
-        room, due = 0 if late else self.size - len(self.runs), self._due_in_round()
+        room, due = 0 if late else max(0, self.size - len(self.runs)), self._due_in_round()
         return len(self.interrupted) + (room if due is None else min(room, len(due)))
 
     @property
@@ -140,7 +140,8 @@ class Search(JobSource):
         while True:
             self._enqueue(self.opening)
             self._enqueue(deque(self._due_in_round() or ()))
-            sampler = "random" if repeats else self.options.sampler
+            has_more = isinstance(self.options.sampler, EXHAUSTIVE_SAMPLERS) and len(self.runs) < self.size
+            sampler = "random" if repeats and not has_more else self.options.sampler
             if sampler in ("random", "grid"):
                 self._enqueue(self.grid)
             self.optuna.sampler = self._sampler(sampler)

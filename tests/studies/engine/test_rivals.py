@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import optuna
 import pytest
 
 from ehr_models.errors import InputError
@@ -104,7 +105,7 @@ def test_a_winner_that_did_not_learn_has_no_gain_however_it_does_on_test(tmp_pat
 
     summary, _ = run(tmp_path, change, trials=1, final_seeds=5)
     assert summary["claims"]["it"]["low"] > 0 and summary["claims"]["it"]["claim"] == "no clear gain"
-    assert comparisons(summary)[0].startswith("The winner did not learn")
+    assert comparisons(summary)[0].startswith("The winner was not shown to learn")
     assert "Clear gain" not in " ".join(comparisons(summary))
 
 
@@ -120,6 +121,23 @@ def test_varied_guesses_of_codes_beat_a_constant_but_have_not_learned(tmp_path, 
     )
     with mock.patch.object(ArmResult, "predictions", return_value=[answers if knows else guesses]):
         assert ArmResult(arm, [trial({}, 0.5)], Folder(tmp_path)).learned == knows
+
+
+def test_a_perfect_score_on_few_events_has_learned(tmp_path):
+    labels = (np.arange(100) < 4).astype(int)
+    split = SimpleNamespace(patients=np.arange(100), targets=ClassTargets(labels, ("no", "yes")))
+    arm = Arm(name="it", study=SimpleNamespace(data=SimpleNamespace(train=split, valid=split)), objective="")
+    with mock.patch.object(ArmResult, "predictions", return_value=[np.eye(2)[labels]]):
+        assert ArmResult(arm, [trial({}, 0.5)], Folder(tmp_path)).learned
+
+
+def test_a_rivals_search_ends_when_the_users_grid_does(tmp_path):
+    sampler = optuna.samplers.GridSampler({"lr": [0.01, 0.1], "width": [4, 8]}, seed=0)
+    change = against(narrow=Baseline(changes={"width": 1}, tuned=True))
+    summary, runs = run(tmp_path, change, trials=4, sampler=sampler)
+    rates = [run.settings["lr"] for run in runs if run.search.startswith("narrow")]
+    assert {0.01, 0.1} <= set(rates) and len(rates) <= 4
+    assert summary["baselines"]["narrow"]
 
 
 def test_a_baseline_that_fails_is_reported_and_tried_again(tmp_path):

@@ -10,7 +10,6 @@ from ehr_models.metrics import ClassTargets
 from studies.engine.evaluation.risks import Risks, has_two_classes, truth_of
 from studies.engine.evaluation.summary import WINNER
 from studies.engine.report.charts import interval_panel
-from studies.engine.report.cohort.cells import SMALLEST_GROUP
 from studies.engine.report.content import Cell, Figure, Section, Table
 from studies.engine.report.evidence import Evidence
 from studies.engine.report.sections.binary import risk_sections
@@ -48,8 +47,8 @@ def folds(evidence: Evidence) -> Section | None:
     tables = [Table("fold_settings", ["search", *keys], choices)]
     scores = {label: fold["test"][metric] for label, fold in each.items()}
     means = [score["mean"] for score in scores.values() if not math.isnan(score["mean"])]
-    if not means or min(fold["test_patients"] for fold in each.values()) < SMALLEST_GROUP:
-        return Section("Folds", f"The {len(each)} folds are too small for their own scores to be shown.", tables=tables)
+    if not means:
+        return Section("Folds", f"None of the {len(each)} folds has a score by {name}.", tables=tables)
     rows: list[list[Cell]] = [[label, fold["test_patients"], scores[label]] for label, fold in each.items()]
     return Section(
         "Folds",

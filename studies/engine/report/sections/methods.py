@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from studies.engine.evaluation.claims import with_intervals
 from studies.engine.evaluation.intervals import RESAMPLES
 from studies.engine.evaluation.risks import has_two_classes
 from studies.engine.evaluation.summary import WINNER
@@ -112,7 +113,7 @@ def _search(evidence: Evidence, identity: Mapping[str, Any]) -> str:
         sampler = f"a fixed plan of rounds around the leading trial, which {sampler} continues if trials remain"
     over = f" over {listed(study.space.dimensions)} with {sampler}" if study.space.dimensions else ""
     epochs = f" of up to {study.epochs} epochs" * (study.epochs > 1)
-    pruned = f", of which {summary['trials']['pruned']:,} were stopped early" * bool(summary["trials"]["pruned"])
+    pruned = f", of which {summary['trials']['pruned']:,} were pruned" * bool(summary["trials"]["pruned"])
     text = (
         f"{'The last search' if summary.get('folds') else 'The search'} ran "
         f"{counted(sum(summary['trials'].values()), 'trial')}{epochs}{over}{pruned}. "
@@ -138,7 +139,7 @@ def _findings(summary: Mapping[str, Any]) -> str:
 
 def _test(summary: Mapping[str, Any]) -> str:
     labels, looks = summary["labels"], summary["times_test_was_scored"]
-    rivals = [labels[name] for name, scores in summary["baselines"].items() if scores]
+    rivals = [labels[name] for name in summary["gains"]]
     seeds = len(summary["final_runs"][WINNER]) // max(1, len(summary.get("folds") or ()))
     whose = "Each fold's" if summary.get("folds") else "The"
     text = f"{whose} winning setting was trained with {counted(seeds, 'further seed')} and scored on test"
@@ -149,13 +150,11 @@ def _test(summary: Mapping[str, Any]) -> str:
         f"The 95% intervals come from {RESAMPLES} bootstrap resamples of the test patients"
         f"{' and the variance between seeds' * (seeds > 1)}, and differences are paired on the same patients. "
     )
-    if summary.get("folds"):
-        text += "The intervals of the mean scores are widened, because the folds share training patients. "
-    if len(summary["claims"]) > 1:
+    if with_intervals(summary["claims"]) > 1:
         strongest = labels[summary["strongest_rival"]]
+        weighted = f" that favours the comparator that was strongest on validation ({strongest})"
         text += (
-            "Claims of a gain hold jointly at 95%, by a weighted Bonferroni correction that favours the comparator "
-            f"that was strongest on validation ({strongest}). "
+            f"Claims of a gain hold jointly at 95%, by a Bonferroni correction{weighted * ('folds' not in summary)}. "
         )
     if (looks := looks + summary["times_test_was_scored_elsewhere"]) > 1:
         text += f"In this and other stored studies, some or all test patients were scored {looks} times. "

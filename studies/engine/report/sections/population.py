@@ -38,6 +38,6 @@ def table_one(
         "Table 1: patients, outcomes and missing values",
         f"Over all samples the outcome is {outcomes}." if outcomes else "The table describes the patients.",
         tables=[Table("table_1", columns, [row[: len(columns)] for row in rows], ROWS_SHOWN if cut else None)],
-        caption=f"Counts are of samples, unless they say patients. {HIDING}"
-        + f" exports/table_1.csv has all {len(rows):,} rows." * cut,
+        caption=f"Counts are of samples, unless they say patients. {HIDING} A whole split's scores can still give "
+        "away its number of events." + f" exports/table_1.csv has all {len(rows):,} rows." * cut,
     )

@@ -45,11 +45,13 @@ def on_test(evidence: Evidence) -> Section | None:
     if ahead:
         finding += f", and clearly loses to {listed(ahead)}"
         advice = f"Prefer {listed(ahead)} to the winner, or search a different space."
-    elif higher := [in_sentence(summary, model) for model, gain in gains.items() if gain["mean"] < 0]:
+    elif higher := [
+        in_sentence(summary, model) for model, gain in summary["gains"].items() if gain[metric]["mean"] < 0
+    ]:
         finding += f", and scores worse, though not clearly, than {listed(higher)}"
         advice = f"Do not prefer the winner to {listed(higher)} on this evidence."
     if not summary["learned"][WINNER]:
-        advice = f"The winner did not learn: check the labels, or give more patients or --epochs. {advice}".strip()
+        advice = f"The winner was not shown to learn: check the labels, or add patients or --epochs. {advice}".strip()
     return Section(
         "Test scores",
         f"{finding}.",

@@ -58,7 +58,7 @@ def test_the_report_opens_with_the_verdict_and_needs_no_network(out):
     page, summary = html.unescape(folder.report.read_text()), json.loads(folder.summary.read_text())
     verdict = page[: page.index("<h2>")]
     assert f"scores AUROC {summary['test']['auroc']['mean']:.3f} on test" in verdict
-    assert 'Nothing is claimed over the baseline "coin", which did not learn' in verdict
+    assert 'Nothing is claimed over the baseline "coin", which was not shown to learn' in verdict
     assert 'Prefer the baseline "oracle"' in verdict
     assert "test was scored once" in verdict
     assert "SYNTHETIC" in verdict
