@@ -148,7 +148,7 @@ def run_command(text, stand_ins, out):
 
 def run_python(text):
     names = {"data": load_table(Path("stays.csv"), label="outcome", subject="patient_id")}
-    exec(text, names)
+    exec(text.replace("trials=30", "trials=3, epochs=3, confirm=False"), names)
     if view := names.get("widths"):
         trials = [trial({"width": 4}, 0.6), trial({"width": 8}, 0.8)]
         assert "0.800 with width 8" in view(evidence_of({"width": [4, 8]}, trials)).finding

@@ -27,7 +27,7 @@ def electra(tmp_path_factory):
 
 def search(out, **flags):
     with inline():
-        return run_study(ipdm_search.Options(out=out, name="s", **flags), ipdm_search.study)
+        return run_study(ipdm_search.Options(out=out, name="s", confirm=False, **flags), ipdm_search.study)
 
 
 @pytest.mark.slow

@@ -53,7 +53,8 @@ def test_labs_help_on_the_demo_unless_shuffled(tmp_path):
     gains = {}
     for shuffled in (False, True):
         data = write_mimic(tmp_path / f"data-{shuffled}", **DEMO, shuffle_labs=shuffled)
-        summary = search(tmp_path, name=str(shuffled), data=data, trials=1, epochs=8, pretrain_epochs=15, final_seeds=3)
+        budget = {"trials": 1, "epochs": 8, "pretrain_epochs": 15, "final_seeds": 3, "confirm": False}
+        summary = search(tmp_path, name=str(shuffled), data=data, **budget)
         gains[shuffled] = summary["gains"]["without_mplite"]["weighted_f1"]
         assert summary["synthetic"]
     assert gains[False]["low"] > 0.02

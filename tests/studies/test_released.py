@@ -17,7 +17,7 @@ from tests.studies import faults, released
 
 pytestmark = pytest.mark.slow
 RELEASES = sorted(servers.ROOT.glob("tests/fixtures/release-*.tar.xz"))
-LARGER = {"mplite": "--trials 4", "ipdm": "--trials 3", "table": "--seeds 3", "experiments": "--seeds 3"}
+LARGER = {"mplite": "--trials 4", "ipdm": "--trials 3 --no-confirm", "table": "--seeds 3", "experiments": "--seeds 3"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)

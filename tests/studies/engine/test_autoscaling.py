@@ -37,7 +37,9 @@ def test_a_search_of_real_data_runs_from_zero_workers(real_data, search, version
     with clusters.cluster(autoscaler=version, node={"CPU": 1}) as cluster:
         assert not cluster.workers()
         folder = cluster.home / "runs/study"
-        with cluster.submit(search, "--data", real_data / data, "--name", "study", *flags.split()) as job:
+        with cluster.submit(
+            search, "--data", real_data / data, "--name", "study", "--no-confirm", *flags.split()
+        ) as job:
             job.until(lambda: (folder / "status.json").exists() and training_at_once(folder) == 2)
             assert len(cluster.workers()) == 2
             assert "wait for the autoscaler" in job.ends_with(0)
