@@ -8,7 +8,6 @@ Shapes: K folds, S seeds, R resamples.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -91,11 +90,10 @@ def _pooled(folds: Sequence[Estimate]) -> Estimate:
 
 
 def for_one_search(options: SearchOptions) -> SearchOptions:
-    """Its share of --timeout, and its own copy of a user's sampler and pruner, which may remember what they see."""
+    """Its share of --timeout."""
     if not options.folds:
         return options
-    timeout = options.timeout and options.timeout / (options.folds + 1)
-    return replace(options, timeout=timeout, sampler=deepcopy(options.sampler), pruner=deepcopy(options.pruner))
+    return replace(options, timeout=options.timeout and options.timeout / (options.folds + 1))
 
 
 def cross_validate(session: Session, study: Study, options: SearchOptions) -> list[Fold]:

@@ -4,6 +4,7 @@ import itertools
 import math
 import time
 from collections import deque
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -64,13 +65,15 @@ class Search(JobSource):
         """An `arm`'s trials are named after it, and keep no weights: only its best settings are wanted."""
         self.study, self.options, self.record, self.folder = study, options, record, folder
         self.name, self.arm, self.shares_seed = name, arm, not folder.predates_rules
+        # A user's sampler and pruner may remember what they see, and a study has several searches.
+        self.sampler, pruner = deepcopy((options.sampler, options.pruner))
         self.objective = objective_of(study, options.objective)
         self.size = budget_of(study, options)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
         self.optuna = record.study(name, "maximize" if sign(self.objective) > 0 else "minimize")
         # Trials are compared after a ninth and after a third of their epochs; the best third go on.
         halving = optuna.pruners.SuccessiveHalvingPruner(math.ceil(study.epochs / 9), reduction_factor=3)
-        self.optuna.pruner = (options.pruner or halving) if options.prune else optuna.pruners.NopPruner()
+        self.optuna.pruner = (pruner or halving) if options.prune else optuna.pruners.NopPruner()
         self.optuna.stop = self._stop  # type: ignore[method-assign]
 
         self.runs = [run for run in record.runs if run.search == name and record.by_key[run.key] is run]
@@ -140,8 +143,8 @@ class Search(JobSource):
         while True:
             self._enqueue(self.opening)
             self._enqueue(deque(self._due_in_round() or ()))
-            has_more = isinstance(self.options.sampler, EXHAUSTIVE_SAMPLERS) and len(self.runs) < self.size
-            sampler = "random" if repeats and not has_more else self.options.sampler
+            has_more = isinstance(self.sampler, EXHAUSTIVE_SAMPLERS) and len(self.runs) < self.size
+            sampler = "random" if repeats and not has_more else self.sampler
             if sampler in ("random", "grid"):
                 self._enqueue(self.grid)
             self.optuna.sampler = self._sampler(sampler)

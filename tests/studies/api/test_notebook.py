@@ -66,6 +66,7 @@ def notebook(folder):
 def test_a_model_from_a_cell_is_tuned_interrupted_resumed_and_used(tmp_path, real_data):
     (tmp_path / "icu_stays.csv").symlink_to(real_data / "physionet-challenge-2012/icu_stays.csv")
     define, tune, predict, estimator = cells_of("own-models.md")
+    estimator = estimator.replace("trials=6", "trials=6, confirm=False")
     folder = Folder(tmp_path / "runs/net")
     with notebook(tmp_path) as kernel:
         kernel.run(define + PROCESS_STATE + "before = process_state()")
@@ -76,7 +77,7 @@ def test_a_model_from_a_cell_is_tuned_interrupted_resumed_and_used(tmp_path, rea
         assert len(ended) >= 3
 
         trials = max(16, len(ended) + 4)
-        outputs = kernel.run(tune.replace("trials=16", f"trials={trials}"))
+        outputs = kernel.run(tune.replace("trials=16", f"trials={trials}, confirm=False"))
         assert {run.id: repr(run) for run in Record.in_file(folder.journal).runs}.items() > ended.items()
         assert any("Finalists" in str(update) for update in outputs["update_display_data"])
         auroc = kernel.value("result.test['auroc']['mean']")
@@ -109,7 +110,7 @@ def test_the_tutorial(tmp_path, real_data):
     (tmp_path / "mimic-iv-clinical-database-demo-2.2").symlink_to(real_data / "mimic-iv-clinical-database-demo-2.2")
     with notebook(tmp_path) as kernel:
         for cell in cells_of("tutorial.md"):
-            kernel.run(cell)
+            kernel.run(cell.replace("trials=8", "trials=8, confirm=False"))
         assert kernel.value("result.summary['gains']['history']['auroc']['low'], len(risks)") == (None, 71)
         assert kernel.value("any('smoke test' in note for note in result.summary['notes'])")
         gain = kernel.value("days.summary['gains']['mean']['rmse']")

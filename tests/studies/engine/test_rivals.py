@@ -140,6 +140,12 @@ def test_a_rivals_search_ends_when_the_users_grid_does(tmp_path):
     assert summary["baselines"]["narrow"]
 
 
+def test_a_rival_gets_a_sampler_that_has_seen_no_other_search(tmp_path):
+    sampler = optuna.samplers.TPESampler(multivariate=True)  # refuses a second study
+    summary, _ = run(tmp_path, against(narrow=Baseline(changes={"width": 1}, tuned=True)), sampler=sampler)
+    assert summary["baselines"]["narrow"]
+
+
 def test_a_baseline_that_fails_is_reported_and_tried_again(tmp_path):
     broken = [True]
 
