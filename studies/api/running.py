@@ -16,6 +16,7 @@ from studies.api.result import Result
 from studies.engine.errors import StudyFailed
 from studies.engine.execution.upload import CODE_FOLDER, script_folder
 from studies.engine.session.display import Display
+from studies.engine.tuning.samplers import pickled
 
 
 def run(study: Recipe, **flags: Any) -> Result:
@@ -44,7 +45,7 @@ def _in_driver(task: str, study: Recipe, flags: dict[str, Any]) -> Recipe:
         CODE_FOLDER: str(script_folder() or ""),
     }
     with Display() as display:
-        request = cloudpickle.dumps((task, recipe.options, recipe.describing()))
+        request = pickled((task, recipe.options, recipe.describing()))
         ours, theirs = Pipe()
         command = [sys.executable, "-P", "-m", "studies.api.driver", str(theirs.fileno())]
         # In a session of its own, or an interrupt would reach Ray before the study had stopped.

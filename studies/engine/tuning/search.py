@@ -2,9 +2,9 @@
 
 import itertools
 import math
+import pickle
 import time
 from collections import deque
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from studies.engine.storage.folder import Folder
 from studies.engine.storage.record import Record, Run, leaders
 from studies.engine.study import Study
 from studies.engine.tuning.rounds import due_points
+from studies.engine.tuning.samplers import pickled
 
 RANDOM_START = 6  # trials before TPE models the results
 KEPT_WEIGHTS = 3
@@ -66,7 +67,7 @@ class Search(JobSource):
         self.study, self.options, self.record, self.folder = study, options, record, folder
         self.name, self.arm, self.shares_seed = name, arm, not folder.predates_rules
         # A user's sampler and pruner may remember what they see, and a study has several searches.
-        self.sampler, pruner = deepcopy((options.sampler, options.pruner))
+        self.sampler, pruner = pickle.loads(pickled((options.sampler, options.pruner)))
         self.objective = objective_of(study, options.objective)
         self.size = budget_of(study, options)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
