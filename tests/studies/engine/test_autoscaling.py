@@ -26,10 +26,9 @@ def exhaustive(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize(
-    ("search", "version"),
-    [("mplite-search", 2), exhaustive("mplite-search", 1), exhaustive("ipdm-search", 1), exhaustive("ipdm-search", 2)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_search_of_real_data_runs_from_zero_workers(real_data, search, version):
     data, flags = SEARCHES[search]
     if search == "ipdm-search":

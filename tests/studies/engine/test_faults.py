@@ -60,6 +60,7 @@ def damage(path):
     path.write_bytes(content)
 
 
+@pytest.mark.exhaustive
 def test_kill_9_at_random_moments():
     phases = "caching", "pretraining", "trial", "final"
     assert soak(kills=4, seed=1, phases=phases).total() == 4

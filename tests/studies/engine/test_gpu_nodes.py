@@ -28,6 +28,7 @@ def spread(cluster, job, trials, cards):
     return job.until(settled)
 
 
+@pytest.mark.exhaustive
 def test_trials_spread_evenly_over_gpus_and_nodes_even_one_that_joins_late():
     with clusters.cluster() as cluster:
         cluster.add_node(cpus=8, gpus=4)
